@@ -1,0 +1,45 @@
+"""The tables that adapters send, and the limits on what they hold."""
+
+from enum import Enum, auto
+
+MAX_MESSAGE_BYTES = 16 << 20
+CHUNK_BYTES = 1 << 20
+MAX_NAME_CHARS = 1024
+
+
+class Kind(Enum):
+    """How a column travels; see `Column` in wire.proto."""
+
+    INT = auto()
+    FLOAT = auto()
+    TEXT = auto()
+    SUBJECT = auto()
+    SUMMARY = auto()
+
+
+STAMP = {"step": Kind.INT, "seq": Kind.INT, "time": Kind.INT, "config": Kind.TEXT}
+"""The columns that every table starts with. `time` is Unix time in nanoseconds."""
+
+TABLES: dict[str, dict[str, Kind]] = {
+    "stats": {"subject": Kind.SUBJECT, "call": Kind.INT, "summary": Kind.SUMMARY},
+    "dumps": {"subject": Kind.SUBJECT, "call": Kind.INT},
+    "spans": {
+        "site": Kind.TEXT,
+        "phase": Kind.TEXT,
+        "start_ns": Kind.INT,
+        "duration_ns": Kind.INT,
+        "thread": Kind.TEXT,
+    },
+    "events": {
+        "kind": Kind.TEXT,
+        "cause": Kind.TEXT,
+        "message": Kind.TEXT,
+        "frames": Kind.TEXT,
+        "graph": Kind.TEXT,
+        "count": Kind.INT,
+        "duration_ns": Kind.INT,
+    },
+    "sites": {"site": Kind.TEXT, "framework": Kind.TEXT, "type": Kind.TEXT, "source": Kind.TEXT},
+    "notes": {"key": Kind.TEXT, "number": Kind.FLOAT, "text": Kind.TEXT},
+    "graphs": {"name": Kind.TEXT, "graph": Kind.TEXT, "framework": Kind.TEXT, "listing": Kind.TEXT},
+}
