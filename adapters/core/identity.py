@@ -1,0 +1,94 @@
+"""Which run this process belongs to, and its rank there."""
+
+import os
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from debug_agent.protos.runs import LAUNCH_VARIABLE, RUN_VARIABLE, digest, new_run_name
+
+# mpirun inside a Slurm job leaves the batch script's SLURM_PROCID in place, so MPI comes first.
+RANK_VARIABLES = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+)
+
+
+@dataclass(frozen=True)
+class Identity:
+    run: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a framework knows once its distributed runtime is up."""
+
+    rank: int
+    agree: Callable[[str], str] | None = None
+    """Offers a run name and returns the first that any rank offered. It must not be a collective."""
+
+
+class Launch:
+    """Settles the identity from arguments, the framework and the environment, in that order."""
+
+    def __init__(self, run: str | None, rank: int | None, report: Callable[[str], None]) -> None:
+        self.given_rank = rank
+        self._report = report
+        self._agreed = run or os.environ.get(RUN_VARIABLE) or None
+        self._own = os.environ.get(LAUNCH_VARIABLE) or new_run_name()
+        self.identity = Identity(self._agreed or self._own, rank or 0)
+
+    def update(self, placement: Placement | None) -> None:
+        self._agreed = self._agreed or _launcher_name(os.environ)
+        if not self._agreed and placement is not None and placement.agree is not None:
+            self._agreed = self._own  # stands if the other ranks cannot be reached
+            self._agreed = placement.agree(self._own)
+        rank = self.given_rank
+        if rank is None:
+            rank = placement.rank if placement is not None else self._environment_rank()
+        self.identity = Identity(self._agreed or self._own, rank)
+
+    def _environment_rank(self) -> int:
+        for variable in RANK_VARIABLES:
+            text = os.environ.get(variable, "").strip()
+            if text.isdecimal() and len(text) < 10:
+                return int(text)
+            if text:
+                self._report(f"{variable}={text!r} is not a rank and is ignored; pass rank= to attach")
+        return 0
+
+
+def _launcher_name(env: Mapping[str, str]) -> str | None:
+    """A name that all ranks of this launch derive alike, and no other launch does."""
+    torchrun = "TORCHELASTIC_RUN_ID" in env
+    if torchrun and env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE"):
+        # The launcher makes one log directory, of a random name, for all workers and restarts.
+        logs, found, _ = env.get("TORCHELASTIC_ERROR_FILE", "").rpartition("/attempt_")
+        launcher = socket.gethostname() + logs if found else _parent_process()
+        return env.get(LAUNCH_VARIABLE) or f"torchrun-{digest(launcher)}"
+    # A batch script or an interactive shell is one task, which may start many launches.
+    if env.get("SLURM_STEP_NUM_TASKS", "1") != "1" and "SLURM_STEP_ID" in env:
+        restart = f"-{env['SLURM_RESTART_COUNT']}" if "SLURM_RESTART_COUNT" in env else ""
+        return f"slurm-{env.get('SLURM_JOB_ID')}.{env['SLURM_STEP_ID']}{restart}"
+    if job := env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid"):
+        # Open MPI 4's job numbers come round again; its transport key is random.
+        return f"mpi-{digest(job + env.get('OMPI_MCA_orte_precondition_transports', ''))}"
+    if not torchrun and "PMI_SIZE" in env and env.get("MPI_LOCALNRANKS") == env["PMI_SIZE"]:
+        return env.get(LAUNCH_VARIABLE) or f"mpi-{digest(_parent_process())}"
+    return None
+
+
+def _parent_process() -> str:
+    """Tells our parent from every other process, earlier ones with its number included."""
+    parent = f"{socket.gethostname()} {os.getppid()}"
+    with suppress(OSError):
+        started = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[19]
+        parent += f" {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
+    return parent

@@ -1,0 +1,150 @@
+"""A plan as this process uses it: frozen values, with patterns compiled."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from debug_agent.protos import wire_pb2 as wire
+
+ACTIONS = frozenset({"name", "trace", "stats", "checksum", "dump", "print", "call"})
+
+
+class PlanError(ValueError):
+    """A plan that this version cannot follow."""
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Inclusive ranges of numbers; none at all means every number."""
+
+    spans: tuple[tuple[int, float], ...] = ()
+
+    @classmethod
+    def decode(cls, ranges: Iterable[wire.Range]) -> "Ranges":
+        return cls(tuple((r.first, r.last if r.HasField("last") else float("inf")) for r in ranges))
+
+    def __contains__(self, number: int) -> bool:
+        return not self.spans or any(first <= number <= last for first, last in self.spans)
+
+    def end_before(self, number: int) -> bool:
+        return bool(self.spans) and all(last < number for _, last in self.spans)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Globs, as the agent compiled them."""
+
+    regex: re.Pattern[str]
+
+    @classmethod
+    def decode(cls, text: str) -> "Pattern | None":
+        try:
+            return cls(re.compile(text, re.DOTALL)) if text else None
+        except re.error as error:
+            raise PlanError(f"a pattern does not compile: {error}") from None
+
+    def matches(self, name: str) -> bool:
+        return self.regex.fullmatch(name + ".") is not None
+
+
+@dataclass(frozen=True)
+class Selector:
+    match: Pattern | None
+    exclude: Pattern | None
+    type: Pattern | None
+    op: Pattern | None
+    source: tuple[tuple[str, Ranges], ...]
+
+    @classmethod
+    def decode(cls, message: wire.Selector) -> "Selector":
+        return cls(
+            Pattern.decode(message.match),
+            Pattern.decode(message.exclude),
+            Pattern.decode(message.type),
+            Pattern.decode(message.op),
+            tuple((s.file, Ranges.decode([s.lines])) for s in message.source),
+        )
+
+    @property
+    def chooses_ops(self) -> bool:
+        return self.op is not None or bool(self.source)
+
+    def covers(self, name: str, type_name: str) -> bool:
+        """Whether a site, or for an op its enclosing site, meets `match`, `exclude` and `type`."""
+        return (
+            (self.match is None or self.match.matches(name))
+            and (self.exclude is None or not self.exclude.matches(name))
+            and (self.type is None or self.type.matches(type_name))
+        )
+
+    def covers_op(self, op: str, source: str) -> bool:
+        if self.op is not None and not self.op.matches(op):
+            return False
+        path, _, line = source.rpartition(":")
+        return not self.source or any(
+            f"/{path}".endswith(f"/{file}") and line.isdecimal() and int(line) in lines
+            for file, lines in self.source
+        )
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    selector: Selector
+    patterns: tuple[str, ...]
+    actions: frozenset[str]
+    tensors: frozenset[str]
+    ranks: Ranges
+    steps: Ranges
+    every: int
+    runs: Pattern | None
+    enabled: bool
+    limit: int | None
+    expires_at: float | None
+    max_bytes: int | None
+    callback: str
+
+    @classmethod
+    def decode(cls, message: wire.Probe) -> "Probe":
+        if unknown := set(message.actions) - ACTIONS:
+            raise PlanError(
+                f"probe {message.name} has the action {min(unknown)!r}, which this process's "
+                "debug-agent does not know; install the agent's version in its environment"
+            )
+        return cls(
+            name=message.name,
+            selector=Selector.decode(message.selector),
+            patterns=tuple(message.patterns),
+            actions=frozenset(message.actions),
+            tensors=frozenset(message.tensors),
+            ranks=Ranges.decode(message.ranks),
+            steps=Ranges.decode(message.steps),
+            every=message.every or 1,
+            runs=Pattern.decode(message.runs),
+            enabled=message.enabled,
+            limit=message.limit if message.HasField("limit") else None,
+            expires_at=message.expires_at if message.HasField("expires_at") else None,
+            max_bytes=message.max_bytes if message.HasField("max_bytes") else None,
+            callback=message.callback,
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The defaults are what holds until an agent is found."""
+
+    hash: str = ""
+    probes: tuple[Probe, ...] = ()
+    step_source: str = "auto"
+    queue_row_bytes: int = 16 << 20
+    queue_tensor_bytes: int = 0
+
+    @classmethod
+    def decode(cls, message: wire.Plan) -> "Plan":
+        return cls(
+            hash=message.hash,
+            probes=tuple(map(Probe.decode, message.probes)),
+            step_source=message.step_source,
+            queue_row_bytes=message.queue_row_bytes,
+            queue_tensor_bytes=message.queue_tensor_bytes,
+        )

@@ -1,0 +1,106 @@
+"""Each probe's life in this process, and what a set of probes asks of one site."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from debug_agent.adapters.core.identity import Identity
+from debug_agent.adapters.core.plan import Probe
+
+TENSOR_ACTIONS = frozenset({"stats", "checksum", "dump", "print", "call"})
+
+
+class ProbeState:
+    """Counts survive an edit that leaves the probe itself unchanged."""
+
+    def __init__(self, probe: Probe) -> None:
+        self.probe = probe
+        self.matched: set[str] = set()
+        self.fired = 0
+        self.dropped = 0
+        self.bytes = 0
+        self.steps = 0
+        self.seen = False
+        """Whether one of its sites has run in the current step."""
+        self.tried = False
+        """Whether a whole step has run in which it was due."""
+        self.trouble = ""
+        """Why it last gave less than was asked for."""
+
+    def end_step(self, step: int) -> None:
+        self.tried = self.tried or self.is_due(step)
+        self.steps += self.seen
+        self.seen = False
+
+    def why_off(self, identity: Identity, step: int) -> str:
+        """Why the probe needs no hook any more; empty while it may still fire."""
+        probe = self.probe
+        if not probe.enabled:
+            return "disabled"
+        if identity.rank not in probe.ranks:
+            return "not for this rank"
+        if probe.runs is not None and not probe.runs.matches(identity.run):
+            return "not for this run"
+        if probe.steps.end_before(step):
+            return "its steps are over"
+        if probe.limit is not None and self.steps >= probe.limit:
+            return f"reached its limit of {probe.limit} steps"
+        if probe.max_bytes is not None and self.bytes >= probe.max_bytes:
+            return "reached its max_bytes"
+        if probe.expires_at is not None and time.time() >= probe.expires_at:
+            return "expired"
+        return ""
+
+    def is_due(self, step: int) -> bool:
+        return step % self.probe.every == 0 and step in self.probe.steps
+
+
+Probes = tuple[ProbeState, ...]
+
+
+def _with(action: str, probes: Probes) -> Probes:
+    return tuple(state for state in probes if action in state.probe.actions)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What to do with one kind of tensor. However many probes ask, it is measured once."""
+
+    probes: Probes
+    stats: bool
+    checksum: bool
+    print: bool
+    dump: Probes
+    call: Probes
+    needs_summary: bool
+    needs_value: bool
+
+    @classmethod
+    def of(cls, probes: Probes) -> "Order":
+        checksum, printed = bool(_with("checksum", probes)), bool(_with("print", probes))
+        stats = checksum or bool(_with("stats", probes))
+        dump, call = _with("dump", probes), _with("call", probes)
+        return cls(probes, stats, checksum, printed, dump, call, stats or printed, bool(dump + call))
+
+    def explain(self, trouble: str) -> None:
+        for state in self.probes:
+            state.trouble = trouble
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Everything that is asked of one site."""
+
+    orders: Mapping[str, Order]
+    """By kind of tensor: input, output, grad, weight, weight_grad, optimizer_state."""
+    trace: Probes
+    name: Probes
+
+    @classmethod
+    def of(cls, probes: Probes) -> "Watch":
+        reading = [state for state in probes if state.probe.actions & TENSOR_ACTIONS]
+        orders = {
+            kind: Order.of(tuple(state for state in reading if kind in state.probe.tensors))
+            for kind in {kind for state in reading for kind in state.probe.tensors}
+        }
+        return cls(orders, _with("trace", probes), _with("name", probes))

@@ -1,0 +1,210 @@
+"""Carries out actions: what an adapter has measured becomes rows, dumps, prints and callbacks."""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import time_ns
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from debug_agent.adapters.core.budget import Budget, Lease
+from debug_agent.adapters.core.clock import Clock, Moment
+from debug_agent.adapters.core.guard import Guard
+from debug_agent.adapters.core.identity import Launch
+from debug_agent.adapters.core.outbox import ROW_BYTES, Outbox
+from debug_agent.adapters.core.probes import Order, Probes
+from debug_agent.adapters.core.rows import Row, Subject
+from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.core.worker import Worker
+from debug_agent.protos.summary import LAYOUT, MEASURED, Summary
+
+Stamp = tuple[Moment, int, int]
+"""Where a record stands in the run: its step, `seq` and time."""
+
+QUEUE_FULL = "the queue was full; if the agent is up, probe less or raise [queue] {}"
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a callback receives. `value` is a read-only copy."""
+
+    site: str
+    source: str
+    step: int
+    rank: int
+    phase: str
+    value: NDArray[Any]
+    extras: tuple[Any, ...]
+    tensor: str
+    path: str
+    call: int
+
+
+Callback = Callable[[Record], object]
+
+
+class Shot(NamedTuple):
+    """One tensor at one site. It is stamped when it is seen; its results may come much later."""
+
+    stamp: Stamp
+    order: Order
+    site: Site
+    subject: Subject
+    call: int
+
+
+class Recorder:
+    """Safe to call from any thread."""
+
+    def __init__(
+        self, clock: Clock, launch: Launch, guard: Guard, callbacks: Mapping[str, Callback]
+    ) -> None:
+        self.outbox = Outbox(lambda: launch.identity, self._loss_row)
+        self.budget = Budget()
+        self.caller = Worker("debug-agent callbacks", guard)
+        self._clock = clock
+        self._launch = launch
+        self._guard = guard
+        self._callbacks = callbacks
+        self._seq = itertools.count()
+
+    def stamp(self) -> Stamp:
+        return self._clock.moment, next(self._seq), time_ns()
+
+    def shot(
+        self, order: Order, site: Site, subject: Subject, call: int, stamp: Stamp | None = None
+    ) -> Shot:
+        """Counts a firing. Follow with `summary` and `value`, as far as the order needs them."""
+        for state in order.probes:
+            state.fired += 1
+            state.seen = True
+        return Shot(stamp or self.stamp(), order, site, subject, call)
+
+    def summary(self, shot: Shot, packed: bytes) -> None:
+        order = shot.order
+        if order.stats:
+            if self.outbox.put(("stats", *shot.stamp, shot.subject, shot.call, packed)):
+                for state in order.probes:
+                    state.bytes += LAYOUT.size
+            else:
+                _count_drop(order.probes, QUEUE_FULL.format("rows"))
+        if order.print:
+            sys.stdout.write(_describe(shot, Summary.unpack(packed), self._launch.identity.rank))
+            sys.stdout.flush()
+
+    def lease(self, shot: Shot, size: int) -> Lease | None:
+        """Room for a copy of `size` bytes. Ask before copying; a refusal is counted and explained."""
+        wanting = shot.order.dump + shot.order.call
+        limits = [(state.probe.max_bytes, state.bytes) for state in wanting]
+        if all(limit is not None and used + size > limit for limit, used in limits):
+            self.lose_value(shot, f"a tensor of {size} bytes would pass its max_bytes")
+            return None
+        lease = self.budget.lease(size + ROW_BYTES)
+        if lease is None:
+            self.lose_value(shot, QUEUE_FULL.format("tensors"))
+            return None
+        for state in wanting:
+            state.bytes += size
+        return lease
+
+    def value(
+        self, shot: Shot, array: NDArray[Any], lease: Lease, extras: tuple[Any, ...] = ()
+    ) -> None:
+        """Takes over `array`, a C-contiguous copy that nothing else may write to."""
+        array.flags.writeable = False
+        order = shot.order
+        row = ("dumps", *shot.stamp, shot.subject, shot.call)
+        if order.dump and not self.outbox.put(row, tensor=(array, lease)):
+            _count_drop(order.dump, QUEUE_FULL.format("rows"))
+        if order.call:
+            self.caller.submit(lambda: self._call(shot, array, extras, lease))
+
+    def lose_summary(self, shot: Shot, reason: str) -> None:
+        if shot.order.stats:
+            self.outbox.lose("stats")
+        _count_drop(shot.order.probes, reason)
+
+    def lose_value(self, shot: Shot, reason: str) -> None:
+        if shot.order.dump:
+            self.outbox.lose("dumps")
+        _count_drop(tuple({*shot.order.dump, *shot.order.call}), reason)
+
+    def span(
+        self, probes: Probes, site: Site, phase: str, start: Stamp, duration_ns: int
+    ) -> None:
+        self.count(probes)
+        thread = threading.current_thread().name
+        if not self.outbox.put(("spans", *start, site.name, phase, start[2], duration_ns, thread)):
+            _count_drop(probes, QUEUE_FULL.format("rows"))
+
+    @staticmethod
+    def count(probes: Probes) -> None:
+        """Counts a firing that has no tensor."""
+        for state in probes:
+            state.fired += 1
+            state.seen = True
+
+    def event(
+        self,
+        kind: str,
+        message: str,
+        *,
+        cause: str | None = None,
+        frames: str | None = None,
+        graph: str | None = None,
+        count: int = 1,
+        duration_ns: int | None = None,
+        stamp: Stamp | None = None,
+    ) -> None:
+        self.row("events", kind, cause, message, frames, graph, count, duration_ns, stamp=stamp)
+
+    def row(self, table: str, *columns: str | float | None, stamp: Stamp | None = None) -> None:
+        """A row of any table that holds text, with its columns in the order of `TABLES`."""
+        size = ROW_BYTES + sum(sys.getsizeof(c) for c in columns if isinstance(c, str))
+        self.outbox.put((table, *(stamp or self.stamp()), *columns), size)
+
+    def _loss_row(self, table: str, count: int) -> Row:
+        message = f"{count} records for the table {table} were dropped; `status` says why"
+        return ("events", *self.stamp(), "dropped", table, message, None, None, count, None)
+
+    def _call(self, shot: Shot, array: NDArray[Any], extras: tuple[Any, ...], _: Lease) -> None:
+        site, tensor, path, phase, *_rest = shot.subject
+        step, rank = shot.stamp[0].step, self._launch.identity.rank
+        record = Record(
+            site, shot.site.source, step, rank, phase, array, extras, tensor, path, shot.call
+        )
+        for name in dict.fromkeys(state.probe.callback for state in shot.order.call):
+            trouble = self._run_callback(name, record)
+            if trouble:
+                self._guard.report(trouble, key=f"callback {name}")
+                _count_drop(tuple(s for s in shot.order.call if s.probe.callback == name), trouble)
+
+    def _run_callback(self, name: str, record: Record) -> str:
+        callback = self._callbacks.get(name)
+        if callback is None:
+            known = ", ".join(map(repr, sorted(self._callbacks))) or "none"
+            return f"no callback is registered as {name!r} (known: {known}); see register_callback"
+        try:
+            callback(record)
+        except BaseException as error:  # noqa: BLE001  (the user's code, on our thread)
+            return f"the callback {name!r} raised {error!r}"
+        return ""
+
+
+def _count_drop(probes: Probes, reason: str) -> None:
+    for state in probes:
+        state.dropped += 1
+        state.trouble = reason
+
+
+def _describe(shot: Shot, summary: Summary, rank: int) -> str:
+    site, tensor, path, phase, dtype, shape, _ = shot.subject
+    what = f"{tensor}[{path}]" if path else tensor
+    line = f"[rank {rank} step {shot.stamp[0].step}] {site} {what} {phase} {dtype}{list(shape)}"
+    if summary.flags & MEASURED:
+        line += "".join(f" {k}={getattr(summary, k):.6g}" for k in ("min", "max", "mean", "std"))
+        line += f" nan={summary.nan} inf={summary.inf}"
+    return line + "\n"

@@ -1,0 +1,202 @@
+"""All the state of one attached process, and the order in which things happen between steps."""
+
+from collections.abc import Mapping
+
+from debug_agent.adapters.core.clock import Clock
+from debug_agent.adapters.core.frameworks import Frameworks
+from debug_agent.adapters.core.guard import Guard, log
+from debug_agent.adapters.core.identity import Launch, Placement
+from debug_agent.adapters.core.link import Link
+from debug_agent.adapters.core.plan import Plan, PlanError
+from debug_agent.adapters.core.recorder import Callback, Recorder
+from debug_agent.adapters.core.report import build_report
+from debug_agent.adapters.core.sites import Sites
+from debug_agent.adapters.core.worker import Worker
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.address import Address, AddressError
+
+PATIENCE_SECONDS = 10.0
+"""How long a flush waits without any progress."""
+
+
+class Runtime:
+    """It starts dormant, and connects when `connect` is called or the program first does work."""
+
+    def __init__(self, run: str | None, rank: int | None, callbacks: Mapping[str, Callback]) -> None:
+        self.guard = Guard()
+        self.clock = Clock()
+        self.launch = Launch(run, rank, self.guard.report)
+        self.sites = Sites(self.guard.report)
+        self.recorder = Recorder(self.clock, self.launch, self.guard, callbacks)
+        self.reader = Worker("debug-agent reader", self.guard)
+        """For adapters' jobs that wait for a device."""
+        self.frameworks = Frameworks(lambda adapter: adapter(self), self.guard)
+        self.plan = self._offered = Plan()
+        self.plan_step = 0
+        self.rejection = ("", "")
+        self.discovers = True
+        """Whether models that were not given to `attach` become sites when they run."""
+        self.dormant = True
+        self.closed = False
+        self.in_step = False
+        self.tried = False
+        """Whether a step has run to its end."""
+        self.link: Link | None = None
+        self._announced = ""
+        self._model_has_run = False
+        self._placement: Placement | None = None
+        self.recorder.outbox.limit = self.plan.queue_row_bytes
+
+    def connect(self) -> str:
+        """Applies the agent's plan. Returns why there is none, or an empty string."""
+        self.dormant = False
+        if any(adapter.is_helper_process() for adapter in self.frameworks.adapters.values()):
+            self.abandon()
+            return ""
+        self._identify()
+        try:
+            address = Address.from_environment()
+            address.check_private()
+        except AddressError as error:
+            return str(error)
+        self.link = Link(
+            address, self.recorder.outbox, self.guard, self._offer, lambda: build_report(self)
+        )
+        if not self.link.start():
+            return f"no agent answers at {address.text}; run `debug-agent start --config FILE`"
+        self._prepare_step()
+        return ""
+
+    def wake(self) -> None:
+        if self.dormant and (absent := self.connect()):
+            warn_absent(absent)
+
+    def begin_step(self) -> None:
+        """Adapters call this before any work that may be a step's first."""
+        if self.in_step:
+            return
+        self.wake()
+        if not self.closed:
+            self._prepare_step()
+            self.in_step = True
+            self._announce_plan()
+            self.frameworks.each(lambda adapter: adapter.begin_step())
+
+    def signal(self, source: str, owner: object = None, number: int | None = None) -> None:
+        """Reports the end of a step according to `source`, which counts if it is the one in use."""
+        self.wake()
+        if not self.closed and self.clock.follows(source, owner):
+            self._next_step(number)
+
+    def model_called(self, model: object, name: str) -> None:
+        """Reports that an outermost model or function is about to run.
+
+        Where such calls count steps, one lasts until the next, so that it has its backward pass.
+        """
+        self.wake()
+        if not self.closed and self.clock.follows("model", model, name):
+            if self._model_has_run:
+                self._next_step(None)
+            self._model_has_run = True
+        self.begin_step()
+
+    def list_sites(self) -> None:
+        for site in self.sites.take_unlisted():
+            self.recorder.row("sites", site.name, site.framework, site.type, site.source)
+
+    def flush(self, patience: float = PATIENCE_SECONDS) -> bool:
+        if self.link is None or self.closed:
+            return self.dormant
+        self._identify()
+        self.frameworks.each(lambda adapter: adapter.flush())
+        self.list_sites()
+        done = [self.reader.drain(patience), self.recorder.caller.drain(patience)]
+        self.tried = self.tried or self.in_step
+        return self.link.flush(patience) and all(done)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self._end_step()
+        self.frameworks.each(lambda adapter: adapter.finish())
+        try:
+            stored = self.flush()
+        finally:
+            self.closed = True
+            self._shut_gates()
+        self.reader.close()
+        self.recorder.caller.close()
+        if self.link is not None:
+            self.link.close()
+            if not stored and self.link.ever_connected and (lost := self.recorder.outbox.unstored()):
+                log.warning("debug-agent: the agent did not confirm the last %d records", lost)
+
+    def abandon(self) -> None:
+        """Leaves a process that is no rank, such as a forked child, without sending anything."""
+        self.closed = True
+        self.recorder.budget.reset_after_fork()
+        self._shut_gates()
+
+    def _shut_gates(self) -> None:
+        for site in self.sites.all():
+            site.watch, site.watch_ops = None, False
+        self.frameworks.close()
+
+    def _offer(self, message: wire.Plan) -> None:
+        """Runs on the link's thread; the plan is applied between steps."""
+        try:
+            self._offered, self.rejection = Plan.decode(message), ("", "")
+        except PlanError as error:
+            self.rejection = (message.hash, str(error))
+
+    def _next_step(self, number: int | None) -> None:
+        self._end_step()
+        self.clock.advance(number)
+        self._model_has_run = False
+        self._prepare_step()
+
+    def _end_step(self) -> None:
+        if not self.in_step:
+            return
+        self.frameworks.each(lambda adapter: adapter.end_step())
+        self._identify()
+        self.list_sites()
+        for state in self.sites.probes:
+            state.end_step(self.clock.moment.step)
+        self.in_step, self.tried = False, True
+
+    def _prepare_step(self) -> None:
+        self._identify()
+        plan, step = self._offered, self.clock.moment.step
+        if plan is not self.plan:
+            if plan.hash != self.plan.hash:
+                self.clock.configure(plan.hash, plan.step_source)
+                self.plan_step = step
+            self.recorder.outbox.limit = plan.queue_row_bytes
+            self.recorder.budget.limit = plan.queue_tensor_bytes
+            self.sites.apply(plan)
+            self.plan = plan
+        if self.sites.select(self.launch.identity, step):
+            self.frameworks.each(lambda adapter: adapter.rebind())
+
+    def _announce_plan(self) -> None:
+        """Waits for the plan's first work, by when the rank is known."""
+        if self._announced != self.plan.hash:
+            self._announced = self.plan.hash
+            self.recorder.event("config", f"config {self.plan.hash} took effect", cause="applied")
+
+    def _identify(self) -> None:
+        """Asks until a framework has answered: its process group may start after `attach`."""
+        if self._placement is not None:
+            return
+        with self.guard:
+            answers = (adapter.placement() for adapter in self.frameworks.adapters.values())
+            self._placement = next((answer for answer in answers if answer is not None), None)
+            before = self.launch.identity
+            self.launch.update(self._placement)
+            if self.launch.identity != before:
+                self.sites.list_again()
+
+
+def warn_absent(reason: str) -> None:
+    log.warning("debug-agent: %s. The program goes on, and is probed once an agent appears.", reason)

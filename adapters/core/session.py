@@ -1,0 +1,75 @@
+"""The process's one runtime: how it starts, and how it ends at `detach`, exit and fork."""
+
+import atexit
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from debug_agent.adapters.core import switches
+from debug_agent.adapters.core.guard import Guard
+from debug_agent.adapters.core.imports import ENTRY_POINTS, ImportWatcher
+
+if TYPE_CHECKING:
+    from debug_agent.adapters.core.recorder import Callback
+    from debug_agent.adapters.core.runtime import Runtime
+
+
+class Session:
+    def __init__(self) -> None:
+        self.runtime: Runtime | None = None
+        self.callbacks: dict[str, Callback] = {}
+        self._inherited: list[Runtime] = []
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def open(self, run: str | None = None, rank: int | None = None) -> "Runtime":
+        """The current runtime, or a new dormant one if there is none or it has another identity."""
+        from debug_agent.adapters.core.runtime import Runtime
+
+        current = self.runtime
+        if current is not None and not current.closed:
+            identity = current.launch.identity
+            if run in (None, identity.run) and rank in (None, current.launch.given_rank):
+                return current
+            self.close()
+        runtime = self.runtime = Runtime(run, rank, self.callbacks)
+        runtime.frameworks.start()
+        self._close_at_exit()
+        return runtime
+
+    def open_on_first_import(self) -> None:
+        """Imports nothing heavy before then: the script may yet set OMP_NUM_THREADS, say."""
+        from importlib.metadata import entry_points
+
+        def imported(_framework: str) -> None:
+            watcher.stop()
+            with Guard():
+                self.open()
+
+        if not switches.is_on(switches.DISABLE):
+            watcher = ImportWatcher(entry_points(group=ENTRY_POINTS).names, imported)
+            watcher.start()
+
+    def close(self) -> None:
+        runtime, self.runtime = self.runtime, None
+        if runtime is not None:
+            with runtime.guard:
+                runtime.close()
+
+    def _close_at_exit(self) -> None:
+        # Handlers run last to first, and ours must run before a framework shuts its devices down.
+        atexit.unregister(self.close)
+        atexit.register(self.close)
+        if util := sys.modules.get("multiprocessing.util"):
+            # A process that multiprocessing forks skips `atexit`, and starts with no finalizers.
+            util.Finalize(None, self.close, exitpriority=100)
+            util.register_after_fork(self, Session._close_at_exit)
+
+    def _after_fork(self) -> None:
+        if self.runtime is not None and not self.runtime.dormant:
+            # Kept alive, since collecting gRPC objects here would touch the parent's connection.
+            self._inherited.append(self.runtime)
+            self.runtime.abandon()
+            self.runtime = None
+
+
+session = Session()

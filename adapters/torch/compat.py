@@ -1,0 +1,118 @@
+"""Every private PyTorch API that the adapter uses. tests/adapters/torch/test_compat.py pins each."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.modules import module as _module
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["FakeTensor", "TorchDispatchMode"]
+
+global_pre_hooks: dict[int, Callable[..., Any]] = _module._global_forward_pre_hooks
+sequence_number = torch.autograd._get_sequence_nr
+is_transformed = _functorch.is_functorch_wrapped_tensor
+_graph_task = torch._C._current_graph_task_id
+_tracing_state = torch._C._get_tracing_state
+
+_WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def is_jit_tracing() -> bool:
+    return _tracing_state() is not None
+
+
+def running_node_number() -> int | None:
+    """The `sequence_number` at which the running backward node was made."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides our own ops from autograd, modes and transforms, which may count or replay ops."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The real tensor under `torch.func` transforms; under `vmap`, the whole batch."""
+    while is_transformed(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_wrapper_subclass(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def change_detector(tensor: Tensor) -> Callable[[], bool]:
+    """Tells later whether `tensor` was written to, without keeping its memory alive."""
+    with unobserved():
+        twin = tensor.detach()  # shares the version counter, which setting `data` leaves in place
+        twin.data = tensor.new_empty(0)
+    version = twin._version
+    return lambda: twin._version != version
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside DDP, FSDP, `torch.compile` and checkpoint wrappers."""
+    while True:
+        inner = module._modules
+        parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        name = "module" if parallel else next((n for n in _WRAPPED_NAMES if n in inner), None)
+        if name is None or (wrapped := inner[name]) is None:
+            return module
+        module = wrapped
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Each dictionary in which a forward hook leaves its id."""
+    return [
+        module._forward_pre_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks,
+        module._forward_hooks_with_kwargs,
+        module._forward_hooks_always_called,
+    ]
+
+
+def kwargs_of_running_call() -> dict[str, Any]:
+    """For a global pre-hook, which is not given the keyword arguments."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(_module):
+        frame = frame.f_back
+    return {} if frame is None else dict(frame.f_locals.get("kwargs", {}))
+
+
+def op_name(op: Any) -> str:
+    """`aten.mm` for any overload of it."""
+    return str(op._schema.name).replace("::", ".")
+
+
+def default_store() -> "torch.distributed.Store":
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def plain_path(path: str) -> str:
+    """A parameter's path without the segments that wrappers add."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPED_NAMES)

@@ -1,0 +1,143 @@
+"""Carries out an order on one tensor, wherever it lives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from debug_agent.adapters.core import portable, switches
+from debug_agent.adapters.core.probes import Order
+from debug_agent.adapters.core.recorder import Shot
+from debug_agent.adapters.core.rows import Subject
+from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.torch import compat, tensors
+from debug_agent.adapters.torch.device import DeviceQueue, Transfer
+from debug_agent.protos.summary import HAS_CHECKSUM, MEASURED, Summary, unmeasured
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class Measurer:
+    def __init__(self, runtime: Runtime) -> None:
+        self.queues: dict[str, DeviceQueue] = {"": DeviceQueue(runtime.reader)}
+        """By device type, for those that need a queue of their own kind."""
+        self._recorder = runtime.recorder
+        self._portable = switches.is_on(switches.PORTABLE)
+
+    def nested(
+        self, order: Order, site: Site, kind: str, phase: str, call: int, value: object
+    ) -> None:
+        for path, tensor in leaves(value, Tensor):
+            self.tensor(order, site, kind, path, phase, call, tensor)
+
+    def tensor(
+        self,
+        order: Order,
+        site: Site,
+        kind: str,
+        path: str,
+        phase: str,
+        call: int,
+        tensor: Tensor,
+        extras: tuple[Any, ...] = (),
+    ) -> None:
+        if compat.is_transformed(tensor):
+            tensor = compat.untransformed(tensor)
+        opaque = False
+        if type(tensor) not in _PLAIN:
+            if isinstance(tensor, compat.FakeTensor) or nn.parameter.is_lazy(tensor):
+                return
+            opaque = compat.is_wrapper_subclass(tensor)
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            order.explain("it cannot measure inside a CUDA graph")
+            return
+        dtype = tensor.dtype
+        subject = Subject(
+            site.name, kind, path, phase, tensors.DTYPE_NAMES[dtype], tensors.shape_of(tensor)
+        )
+        shot = self._recorder.shot(order, site, subject, call)
+        readable = not opaque and tensors.has_values(tensor)
+        if order.needs_summary:
+            if not readable or dtype not in tensors.KERNEL_CODES:
+                self._recorder.summary(shot, unmeasured(tensor.numel()))
+            elif tensor.is_cpu and not self._portable:
+                self._recorder.summary(shot, tensors.summarize_host(tensor, order.checksum))
+            else:
+                self._summarize_on_device(shot, tensor)
+        if order.needs_value:
+            if readable and dtype in tensors.COPYABLE:
+                self._copy(shot, tensor, extras)
+            else:
+                self._recorder.lose_value(shot, f"{site.name} is not a dense array of numbers")
+
+    def fetch(
+        self,
+        values: list[Tensor],
+        arrived: Callable[[list[NDArray[Any]]], None],
+        lost: Callable[[str], None],
+    ) -> None:
+        """Copies tensors to the host: at once if they are there, else with the step's results."""
+        with compat.unobserved():
+            device = next((v.device for v in values if not v.is_cpu), values[0].device)
+            if device.type == "cpu" and not self._portable:
+                arrived([tensors.as_array(tensors.dense_copy(v, "cpu")) for v in values])
+                return
+            queue = self._queue(device)
+            queue.add(device, Transfer([queue.snapshot(v) for v in values], arrived, lost))
+
+    def send(self) -> None:
+        for queue in self.queues.values():
+            queue.send()
+
+    def _queue(self, device: torch.device) -> DeviceQueue:
+        return self.queues.get(device.type) or self.queues[""]
+
+    def _summarize_on_device(self, shot: Shot, tensor: Tensor) -> None:
+        recorder, numel, checksum = self._recorder, tensor.numel(), shot.order.checksum
+        if not numel:
+            recorder.summary(shot, Summary(0, flags=MEASURED | HAS_CHECKSUM * checksum).pack())
+            return
+
+        def arrived(results: list[NDArray[Any]]) -> None:
+            numbers = [result.tolist() for result in results]
+            parts = list(zip(numbers[::2], numbers[1::2], strict=True))
+            recorder.summary(shot, portable.finish(numel, parts).pack())
+
+        queue = self._queue(tensor.device)
+        with compat.unobserved():
+            results = queue.reduce(tensor, checksum)
+            queue.add(
+                tensor.device, Transfer(results, arrived, lambda why: recorder.lose_summary(shot, why))
+            )
+
+    def _copy(self, shot: Shot, tensor: Tensor, extras: tuple[Any, ...]) -> None:
+        recorder = self._recorder
+        extras = extras if shot.order.call else ()
+        places = [i for i, extra in enumerate(extras) if can_fetch(extra)]
+        values = [tensor, *(extras[i] for i in places)]
+        lease = recorder.lease(shot, sum(value.nbytes for value in values))
+        if lease is None:
+            return
+        # The originals must not be held: they would keep their autograd graph alive.
+        kept = [None if isinstance(extra, Tensor) else extra for extra in extras]
+
+        def arrived(arrays: list[NDArray[Any]]) -> None:
+            for place, array in zip(places, arrays[1:], strict=True):
+                kept[place] = array
+            recorder.value(shot, arrays[0], lease, tuple(kept))
+
+        self.fetch(values, arrived, lambda why: recorder.lose_value(shot, why))
+
+
+def can_fetch(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in tensors.COPYABLE
+        and not compat.is_wrapper_subclass(value)
+        and not compat.is_transformed(value)
+        and tensors.has_values(value)
+    )

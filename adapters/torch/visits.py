@@ -1,0 +1,97 @@
+"""One visit to a site, be it a module, an op or `inspect`: its number, tensors, span and range."""
+
+import time
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from debug_agent.adapters.core.probes import Watch
+from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.gradients import Gradients
+from debug_agent.adapters.torch.measure import Measurer
+
+
+class Visits:
+    def __init__(self, runtime: Runtime, measurer: Measurer) -> None:
+        self.gradients = Gradients(runtime.guard)
+        self._runtime = runtime
+        self._measurer = measurer
+        self._without_grad: defaultdict[Site, list[tuple[int, int]]] = defaultdict(list)
+
+    def number(self, site: Site) -> tuple[str, int]:
+        """The phase and the call number of a visit that begins now."""
+        moment = self._runtime.clock.moment
+        if not compat.in_backward():
+            call = moment.next_call(site.name)
+            if not torch.is_grad_enabled() and len(self._without_grad[site]) < 1000:
+                self._without_grad[site].append((compat.sequence_number(), call))
+            return "forward", call
+        # Reentrant checkpoints run a segment without grad, then again in reverse order of segments.
+        # The call being repeated is the first that followed the making of the running node.
+        made = compat.running_node_number()
+        earlier = self._without_grad.get(site, [])
+        for index, (number, call) in enumerate(earlier):
+            if made is not None and number == made + 1:
+                del earlier[index]
+                return "recompute", call
+        return "recompute", moment.next_call(site.name, "recompute")
+
+    def inputs(
+        self, site: Site, watch: Watch, phase: str, call: int, args: Any, kwargs: Any
+    ) -> None:
+        if order := watch.orders.get("input"):
+            self._measurer.nested(order, site, "input", phase, call, dict(enumerate(args)) | kwargs)
+
+    def outputs(
+        self,
+        site: Site,
+        watch: Watch,
+        phase: str,
+        call: int,
+        value: object,
+        extras: tuple[Any, ...] = (),
+    ) -> None:
+        order = watch.orders.get("output")
+        if order is not None or "grad" in watch.orders:
+            for path, tensor in leaves(value, Tensor):
+                if order is not None:
+                    self._measurer.tensor(order, site, "output", path, phase, call, tensor, extras)
+                self.gradient(site, watch, path, call, tensor)
+
+    def gradient(self, site: Site, watch: Watch, path: str, call: int, tensor: Tensor) -> None:
+        order = watch.orders.get("grad")
+        if order is not None and tensor.requires_grad and torch.is_grad_enabled():
+            record = partial(self._measurer.tensor, order, site, "grad", path, "backward", call)
+            self.gradients.watch(tensor, record)
+
+    def end_step(self) -> None:
+        self.gradients.release()
+        self._without_grad.clear()
+
+
+class Range:
+    """The span and the profiler range of a visit, open until `close`."""
+
+    def __init__(self, runtime: Runtime, site: Site, watch: Watch, phase: str) -> None:
+        self._recorder, self._site, self._phase = runtime.recorder, site, phase
+        self._traced = watch.trace
+        self._named = torch.profiler.record_function(site.name) if watch.name else None
+        if self._named is not None:
+            self._recorder.count(watch.name)
+            with compat.unobserved():
+                self._named.__enter__()
+        self._start, self._began = self._recorder.stamp(), time.perf_counter_ns()
+
+    def close(self) -> None:
+        duration = time.perf_counter_ns() - self._began
+        if self._named is not None:
+            with compat.unobserved():
+                self._named.__exit__(None, None, None)
+        if self._traced:
+            self._recorder.span(self._traced, self._site, self._phase, self._start, duration)
