@@ -35,7 +35,7 @@ if __name__ != "debug_agent.adapters":  # imported as `adapters` from the root o
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        """Loads the API on first use: under `debug-agent run`, we are imported before the script."""
+        """Loads the API on first use: `debug-agent run` imports us before the script."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         api = import_module("debug_agent.adapters.api")

@@ -56,7 +56,9 @@ class Address:
 
     @classmethod
     def from_environment(cls) -> "Address":
-        return cls.parse(os.environ.get(ADDRESS_VARIABLE) or f"unix:{socket_directory()}/agent.sock")
+        return cls.parse(
+            os.environ.get(ADDRESS_VARIABLE) or f"unix:{socket_directory()}/agent.sock"
+        )
 
     @property
     def target(self) -> str:

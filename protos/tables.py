@@ -6,6 +6,9 @@ MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
 MAX_NAME_CHARS = 1024
 
+ROW_BYTES = 512
+"""What a row of numbers costs an adapter's queue, where it waits as Python objects."""
+
 
 class Kind(Enum):
     """How a column travels; see `Column` in wire.proto."""

@@ -135,13 +135,22 @@ class Plan(google.protobuf.message.Message):
     STEP_SOURCE_FIELD_NUMBER: builtins.int
     QUEUE_ROW_BYTES_FIELD_NUMBER: builtins.int
     QUEUE_TENSOR_BYTES_FIELD_NUMBER: builtins.int
+    EXPLAIN_FIELD_NUMBER: builtins.int
+    ARM_FIELD_NUMBER: builtins.int
+    GRAPHS_FIELD_NUMBER: builtins.int
     hash: builtins.str
     step_source: builtins.str
     """"auto", "user", "optimizer", "sync", "model", or the name of a model or function."""
     queue_row_bytes: builtins.int
     queue_tensor_bytes: builtins.int
+    arm: builtins.str
+    """A pattern: the sites that get a gated tap when a graph is traced. Absent: the device's default."""
     @property
     def probes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Probe]: ...
+    @property
+    def explain(self) -> global___Explain: ...
+    @property
+    def graphs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Graph]: ...
     def __init__(
         self,
         *,
@@ -150,10 +159,76 @@ class Plan(google.protobuf.message.Message):
         step_source: builtins.str = ...,
         queue_row_bytes: builtins.int = ...,
         queue_tensor_bytes: builtins.int = ...,
+        explain: global___Explain | None = ...,
+        arm: builtins.str | None = ...,
+        graphs: collections.abc.Iterable[global___Graph] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hash", b"hash", "probes", b"probes", "queue_row_bytes", b"queue_row_bytes", "queue_tensor_bytes", b"queue_tensor_bytes", "step_source", b"step_source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_arm", b"_arm", "arm", b"arm", "explain", b"explain"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_arm", b"_arm", "arm", b"arm", "explain", b"explain", "graphs", b"graphs", "hash", b"hash", "probes", b"probes", "queue_row_bytes", b"queue_row_bytes", "queue_tensor_bytes", b"queue_tensor_bytes", "step_source", b"step_source"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_arm", b"_arm"]) -> typing.Literal["arm"] | None: ...
 
 global___Plan = Plan
+
+@typing.final
+class Explain(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EXECUTIONS_FIELD_NUMBER: builtins.int
+    COMPILATIONS_FIELD_NUMBER: builtins.int
+    PRINTS_FIELD_NUMBER: builtins.int
+    PRINT_RANKS_FIELD_NUMBER: builtins.int
+    executions: builtins.bool
+    compilations: builtins.bool
+    prints: builtins.bool
+    """Whether any rank prints; if so, no range means all."""
+    @property
+    def print_ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
+    def __init__(
+        self,
+        *,
+        executions: builtins.bool = ...,
+        compilations: builtins.bool = ...,
+        prints: builtins.bool = ...,
+        print_ranks: collections.abc.Iterable[global___Range] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compilations", b"compilations", "executions", b"executions", "print_ranks", b"print_ranks", "prints", b"prints"]) -> None: ...
+
+global___Explain = Explain
+
+@typing.final
+class Graph(google.protobuf.message.Message):
+    """Asks for a listing of each graph that is compiled or exported."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MSG_FIELD_NUMBER: builtins.int
+    SHOW_SRC_FIELD_NUMBER: builtins.int
+    SHOW_FULL_PATH_FIELD_NUMBER: builtins.int
+    SHOW_ALL_FRAMES_FIELD_NUMBER: builtins.int
+    PATH_FILTER_FIELD_NUMBER: builtins.int
+    SHOW_SPEC_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    msg: builtins.str
+    show_src: builtins.bool
+    show_full_path: builtins.bool
+    show_all_frames: builtins.bool
+    path_filter: builtins.str
+    show_spec: builtins.bool
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        msg: builtins.str = ...,
+        show_src: builtins.bool = ...,
+        show_full_path: builtins.bool = ...,
+        show_all_frames: builtins.bool = ...,
+        path_filter: builtins.str = ...,
+        show_spec: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["msg", b"msg", "name", b"name", "path_filter", b"path_filter", "show_all_frames", b"show_all_frames", "show_full_path", b"show_full_path", "show_spec", b"show_spec", "show_src", b"show_src"]) -> None: ...
+
+global___Graph = Graph
 
 @typing.final
 class Selector(google.protobuf.message.Message):

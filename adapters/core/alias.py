@@ -1,4 +1,4 @@
-"""Serves `debug_agent.adapters` and its submodules under a second name, without loading them twice."""
+"""Serves `debug_agent.adapters` and its submodules under a second name, loaded only once."""
 
 import sys
 from collections.abc import Sequence

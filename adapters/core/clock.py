@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-SOURCES = ("user", "optimizer", "sync", "model")  # best first
+from debug_agent.protos.words import STEP_SOURCES
 
 HOLD_SECONDS = 0.7
 """We cannot know that a better source exists until it first speaks: `adapters.step()` comes just
@@ -55,7 +55,7 @@ class Clock:
 
     def expect(self, source: str) -> None:
         """Says that the program has `source`, so that lesser ones stop counting."""
-        if SOURCES.index(source) < SOURCES.index(self._best):
+        if STEP_SOURCES.index(source) < STEP_SOURCES.index(self._best):
             self._best = source
             if self._forced == "auto":
                 self._leader = lambda: None
@@ -63,7 +63,7 @@ class Clock:
     def follows(self, source: str, owner: object = None, name: str = "") -> bool:
         """Whether a signal counts. Of several optimizers or models, only the first one does."""
         self.expect(source)
-        if self.source not in SOURCES:
+        if self.source not in STEP_SOURCES:
             return name == self.source
         if source != self.source:
             return False

@@ -32,7 +32,7 @@ class Placement:
 
     rank: int
     agree: Callable[[str], str] | None = None
-    """Offers a run name and returns the first that any rank offered. It must not be a collective."""
+    """Offers a run name and returns the first that any rank offered. Never a collective."""
 
 
 class Launch:
@@ -61,7 +61,9 @@ class Launch:
             if text.isdecimal() and len(text) < 10:
                 return int(text)
             if text:
-                self._report(f"{variable}={text!r} is not a rank and is ignored; pass rank= to attach")
+                self._report(
+                    f"{variable}={text!r} is not a rank and is ignored; pass rank= to attach"
+                )
         return 0
 
 

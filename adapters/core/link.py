@@ -1,4 +1,4 @@
-"""The stream to the agent, kept up by a background thread for as long as the process is attached."""
+"""The stream to the agent, kept up by a background thread while the process is attached."""
 
 import os
 import socket

@@ -14,9 +14,8 @@ from debug_agent.adapters.core.budget import Lease
 from debug_agent.adapters.core.identity import Identity
 from debug_agent.adapters.core.rows import Row, encode_subject, encode_tables, utf8
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.tables import CHUNK_BYTES, MAX_MESSAGE_BYTES
+from debug_agent.protos.tables import CHUNK_BYTES, MAX_MESSAGE_BYTES, ROW_BYTES
 
-ROW_BYTES = 512  # what a row of numbers costs while it is still Python objects
 BATCH_BYTES = 1 << 20
 MAX_ROW_BYTES = MAX_MESSAGE_BYTES // 2
 
@@ -45,7 +44,9 @@ class Parcel:
 
 
 class Outbox:
-    def __init__(self, identity: Callable[[], Identity], loss_row: Callable[[str, int], Row]) -> None:
+    def __init__(
+        self, identity: Callable[[], Identity], loss_row: Callable[[str, int], Row]
+    ) -> None:
         self.limit = 0
         self.used = 0
         self.records = 0

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from debug_agent.protos import wire_pb2 as wire
-
-ACTIONS = frozenset({"name", "trace", "stats", "checksum", "dump", "print", "call"})
+from debug_agent.protos.words import ACTIONS
 
 
 class PlanError(ValueError):
@@ -106,7 +105,7 @@ class Probe:
 
     @classmethod
     def decode(cls, message: wire.Probe) -> "Probe":
-        if unknown := set(message.actions) - ACTIONS:
+        if unknown := set(message.actions).difference(ACTIONS):
             raise PlanError(
                 f"probe {message.name} has the action {min(unknown)!r}, which this process's "
                 "debug-agent does not know; install the agent's version in its environment"
@@ -130,6 +129,38 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class Explain:
+    executions: bool = False
+    compilations: bool = False
+    print_ranks: Ranges | None = None
+
+    @classmethod
+    def decode(cls, message: wire.Explain) -> "Explain":
+        ranks = Ranges.decode(message.print_ranks) if message.prints else None
+        return cls(message.executions, message.compilations, ranks)
+
+    def prints_on(self, rank: int) -> bool:
+        return self.print_ranks is not None and rank in self.print_ranks
+
+
+@dataclass(frozen=True)
+class Graph:
+    """One `[graph.NAME]` section."""
+
+    name: str
+    msg: str
+    show_src: bool
+    show_full_path: bool
+    show_all_frames: bool
+    path_filter: str
+    show_spec: bool
+
+    @classmethod
+    def decode(cls, message: wire.Graph) -> "Graph":
+        return cls(*(getattr(message, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
 class Plan:
     """The defaults are what holds until an agent is found."""
 
@@ -138,6 +169,10 @@ class Plan:
     step_source: str = "auto"
     queue_row_bytes: int = 16 << 20
     queue_tensor_bytes: int = 0
+    explain: Explain = Explain()
+    arm: Pattern | None = None
+    """None leaves it to the device; see `arms`."""
+    graphs: tuple[Graph, ...] = ()
 
     @classmethod
     def decode(cls, message: wire.Plan) -> "Plan":
@@ -147,4 +182,11 @@ class Plan:
             step_source=message.step_source,
             queue_row_bytes=message.queue_row_bytes,
             queue_tensor_bytes=message.queue_tensor_bytes,
+            explain=Explain.decode(message.explain),
+            arm=Pattern.decode(message.arm or "(?!)") if message.HasField("arm") else None,
+            graphs=tuple(map(Graph.decode, message.graphs)),
         )
+
+    def arms(self, name: str, on_cpu: bool) -> bool:
+        """Whether `[compile] arm` gives a site a gated tap when a graph is traced."""
+        return on_cpu if self.arm is None else self.arm.matches(name)

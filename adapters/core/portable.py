@@ -1,7 +1,7 @@
 """The kernel's statistics in array operations, for tensors that live on a device.
 
-`xp` is the framework's namespace (`torch`, `jax.numpy`). The operations have static shapes and never
-read a value on the host. `finish` turns their small results into what the kernel would have given.
+`xp` is the framework's namespace (`torch`, `jax.numpy`). The operations have static shapes and
+never read a value on the host. `finish` turns their small results into the kernel's answer.
 """
 
 import math
@@ -52,7 +52,9 @@ def finish(numel: int, parts: Sequence[tuple[Sequence[int], Sequence[float]]]) -
     """Merges the results of `reduce` over a tensor's parts. A fourth integer is a `checksum`."""
     finite, nan, zeros, *checks = [sum(c) for c in zip(*(p[0] for p in parts), strict=True)]
     flags = MEASURED | (HAS_CHECKSUM if checks else 0)
-    summary = Summary(numel, nan, numel - finite - nan, zeros, checksum=sum(checks) % 2**32, flags=flags)
+    summary = Summary(
+        numel, nan, numel - finite - nan, zeros, checksum=sum(checks) % 2**32, flags=flags
+    )
     if not finite:
         return summary
     moments = []

@@ -80,7 +80,9 @@ class Order:
         checksum, printed = bool(_with("checksum", probes)), bool(_with("print", probes))
         stats = checksum or bool(_with("stats", probes))
         dump, call = _with("dump", probes), _with("call", probes)
-        return cls(probes, stats, checksum, printed, dump, call, stats or printed, bool(dump + call))
+        return cls(
+            probes, stats, checksum, printed, dump, call, stats or printed, bool(dump + call)
+        )
 
     def explain(self, trouble: str) -> None:
         for state in self.probes:

@@ -14,12 +14,13 @@ from debug_agent.adapters.core.budget import Budget, Lease
 from debug_agent.adapters.core.clock import Clock, Moment
 from debug_agent.adapters.core.guard import Guard
 from debug_agent.adapters.core.identity import Launch
-from debug_agent.adapters.core.outbox import ROW_BYTES, Outbox
+from debug_agent.adapters.core.outbox import Outbox
 from debug_agent.adapters.core.probes import Order, Probes
 from debug_agent.adapters.core.rows import Row, Subject
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.worker import Worker
 from debug_agent.protos.summary import LAYOUT, MEASURED, Summary
+from debug_agent.protos.tables import ROW_BYTES
 
 Stamp = tuple[Moment, int, int]
 """Where a record stands in the run: its step, `seq` and time."""
@@ -96,7 +97,7 @@ class Recorder:
             sys.stdout.flush()
 
     def lease(self, shot: Shot, size: int) -> Lease | None:
-        """Room for a copy of `size` bytes. Ask before copying; a refusal is counted and explained."""
+        """Room for a copy of `size` bytes. Ask first; a refusal is counted and explained."""
         wanting = shot.order.dump + shot.order.call
         limits = [(state.probe.max_bytes, state.bytes) for state in wanting]
         if all(limit is not None and used + size > limit for limit, used in limits):
@@ -132,9 +133,7 @@ class Recorder:
             self.outbox.lose("dumps")
         _count_drop(tuple({*shot.order.dump, *shot.order.call}), reason)
 
-    def span(
-        self, probes: Probes, site: Site, phase: str, start: Stamp, duration_ns: int
-    ) -> None:
+    def span(self, probes: Probes, site: Site, phase: str, start: Stamp, duration_ns: int) -> None:
         self.count(probes)
         thread = threading.current_thread().name
         if not self.outbox.put(("spans", *start, site.name, phase, start[2], duration_ns, thread)):

@@ -46,7 +46,9 @@ def _note(state: ProbeState, runtime: "Runtime") -> str:
     if state.trouble or state.fired:
         return state.trouble
     # `inspect` and op sites appear as they run, so only a whole step can show that none matches.
-    if not state.matched and (state.tried or (runtime.tried and not state.probe.selector.chooses_ops)):
+    if not state.matched and (
+        state.tried or (runtime.tried and not state.probe.selector.chooses_ops)
+    ):
         return _matched_nothing(state, runtime, len(runtime.sites.all()))
     if not state.tried:
         return "waiting for its first step"

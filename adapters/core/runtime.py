@@ -22,7 +22,9 @@ PATIENCE_SECONDS = 10.0
 class Runtime:
     """It starts dormant, and connects when `connect` is called or the program first does work."""
 
-    def __init__(self, run: str | None, rank: int | None, callbacks: Mapping[str, Callback]) -> None:
+    def __init__(
+        self, run: str | None, rank: int | None, callbacks: Mapping[str, Callback]
+    ) -> None:
         self.guard = Guard()
         self.clock = Clock()
         self.launch = Launch(run, rank, self.guard.report)
@@ -31,7 +33,7 @@ class Runtime:
         self.reader = Worker("debug-agent reader", self.guard)
         """For adapters' jobs that wait for a device."""
         self.frameworks = Frameworks(lambda adapter: adapter(self), self.guard)
-        self.plan = self._offered = Plan()
+        self.plan = self.offered = Plan()
         self.plan_step = 0
         self.rejection = ("", "")
         self.discovers = True
@@ -128,7 +130,11 @@ class Runtime:
         self.recorder.caller.close()
         if self.link is not None:
             self.link.close()
-            if not stored and self.link.ever_connected and (lost := self.recorder.outbox.unstored()):
+            if (
+                not stored
+                and self.link.ever_connected
+                and (lost := self.recorder.outbox.unstored())
+            ):
                 log.warning("debug-agent: the agent did not confirm the last %d records", lost)
 
     def abandon(self) -> None:
@@ -145,7 +151,7 @@ class Runtime:
     def _offer(self, message: wire.Plan) -> None:
         """Runs on the link's thread; the plan is applied between steps."""
         try:
-            self._offered, self.rejection = Plan.decode(message), ("", "")
+            self.offered, self.rejection = Plan.decode(message), ("", "")
         except PlanError as error:
             self.rejection = (message.hash, str(error))
 
@@ -167,7 +173,7 @@ class Runtime:
 
     def _prepare_step(self) -> None:
         self._identify()
-        plan, step = self._offered, self.clock.moment.step
+        plan, step = self.offered, self.clock.moment.step
         if plan is not self.plan:
             if plan.hash != self.plan.hash:
                 self.clock.configure(plan.hash, plan.step_source)
@@ -199,4 +205,6 @@ class Runtime:
 
 
 def warn_absent(reason: str) -> None:
-    log.warning("debug-agent: %s. The program goes on, and is probed once an agent appears.", reason)
+    log.warning(
+        "debug-agent: %s. The program goes on, and is probed once an agent appears.", reason
+    )

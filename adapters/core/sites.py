@@ -79,7 +79,9 @@ class Sites:
             self._gate(site)
         return site
 
-    def declare_op(self, enclosing: Site, framework: str, op: str, ordinal: int, source: str) -> Site:
+    def declare_op(
+        self, enclosing: Site, framework: str, op: str, ordinal: int, source: str
+    ) -> Site:
         return self.declare(f"{enclosing.name}:{op}#{ordinal}", framework, op, source, enclosing)
 
     def all(self) -> list[Site]:

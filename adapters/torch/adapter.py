@@ -118,4 +118,4 @@ class TorchAdapter(Adapter):
 
 
 def _agree(name: str) -> str:
-    return compat.default_store().compare_set("debug_agent/run", "", name).decode()
+    return str(compat.default_store().compare_set("debug_agent/run", "", name).decode())

@@ -1,4 +1,4 @@
-"""Every private PyTorch API that the adapter uses. tests/adapters/torch/test_compat.py pins each."""
+"""Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -16,9 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["FakeTensor", "TorchDispatchMode"]
 
 global_pre_hooks: dict[int, Callable[..., Any]] = _module._global_forward_pre_hooks
-sequence_number = torch.autograd._get_sequence_nr
+sequence_number = torch._C._autograd._get_sequence_nr
 is_transformed = _functorch.is_functorch_wrapped_tensor
 _graph_task = torch._C._current_graph_task_id
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _tracing_state = torch._C._get_tracing_state
 
 _WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -36,6 +37,14 @@ def running_node_number() -> int | None:
     """The `sequence_number` at which the running backward node was made."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def checkpoint_segment() -> int | None:
+    """Tells one running checkpoint from another; None outside. A reentrant one gives 0."""
+    if not torch.is_grad_enabled():
+        return 0
+    hooks = _saved_tensor_hooks(True)
+    return None if hooks is None else id(hooks[0])
 
 
 @contextmanager
@@ -109,7 +118,7 @@ def op_name(op: Any) -> str:
     return str(op._schema.name).replace("::", ".")
 
 
-def default_store() -> "torch.distributed.Store":
+def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 

@@ -111,7 +111,8 @@ class Measurer:
         with compat.unobserved():
             results = queue.reduce(tensor, checksum)
             queue.add(
-                tensor.device, Transfer(results, arrived, lambda why: recorder.lose_summary(shot, why))
+                tensor.device,
+                Transfer(results, arrived, lambda why: recorder.lose_summary(shot, why)),
             )
 
     def _copy(self, shot: Shot, tensor: Tensor, extras: tuple[Any, ...]) -> None:

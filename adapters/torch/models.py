@@ -117,7 +117,12 @@ class Models:
         self.fit_taps()
 
     def _name(
-        self, module: nn.Module, path: str, model: Model, parent: Member | None, before: dict[int, Member]
+        self,
+        module: nn.Module,
+        path: str,
+        model: Model,
+        parent: Member | None,
+        before: dict[int, Member],
     ) -> None:
         key, name = id(module), path or ROOT
         if key in self.members:  # a shared module keeps its first name
@@ -127,7 +132,9 @@ class Models:
             del before[key]
             member.model, member.parent = model, parent
         else:
-            site = self._runtime.sites.declare(name, "torch", type(module).__name__, _definition(module))
+            site = self._runtime.sites.declare(
+                name, "torch", type(module).__name__, _definition(module)
+            )
             reference = weakref.ref(module, lambda _: self.members.pop(key, None))
             member = Member(reference, model, parent, self._new_tap(site))
         self.members[key] = member
@@ -158,7 +165,7 @@ def _modules_on_the_stack() -> Iterator[nn.Module]:
         owner, _, rest = frame.f_code.co_qualname.partition(".")
         cls = frame.f_globals.get(owner)
         is_method = isinstance(cls, type) and issubclass(cls, nn.Module)
-        if (is_method or "<locals>" in rest) and frame.f_code.co_varnames[:1] == ("self",):
-            if isinstance(instance := frame.f_locals.get("self"), nn.Module):
-                yield instance
+        has_self = (is_method or "<locals>" in rest) and frame.f_code.co_varnames[:1] == ("self",)
+        if has_self and isinstance(instance := frame.f_locals.get("self"), nn.Module):
+            yield instance
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Op sites. A dispatch mode is on only while a module or scope that an op probe covers is running."""
+"""Op sites. A dispatch mode is on only inside a module or scope that an op probe covers."""
 
 import threading
 from collections import Counter
@@ -42,7 +42,7 @@ class Ops(threading.local):
         enclosure = Enclosure(site)
         if not self._stack:
             enclosure.mode = _Mode(self.dispatch)
-            enclosure.mode.__enter__()
+            enclosure.mode.__enter__()  # type: ignore[no-untyped-call]
         self._stack.append(enclosure)
         return enclosure
 
@@ -50,7 +50,7 @@ class Ops(threading.local):
         """Leaves `enclosure`, and any inside it that an interrupt left open; by default, all."""
         while self._stack and (enclosure is None or enclosure in self._stack):
             if (mode := self._stack.pop().mode) is not None:
-                mode.__exit__(None, None, None)
+                mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
         self._hook_gradients()
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,7 +103,7 @@ class _Mode(compat.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, dispatch: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._dispatch = dispatch
 
     @classmethod
@@ -112,7 +112,11 @@ class _Mode(compat.TorchDispatchMode):
         return True
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Any,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if not hasattr(func, "overloadpacket"):  # a higher-order operator
             return func(*args, **(kwargs or {}))

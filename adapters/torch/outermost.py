@@ -31,7 +31,9 @@ class Outermost:
         self._surveying = False
         if not compat.global_pre_hooks:
             # Ours is meant to fire for the wrapper as well.
-            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+            warnings.filterwarnings(
+                "ignore", r"Using `torch.compile\(module\)` when there are global"
+            )
         self._hook = self._called
         self._handle = nn.modules.module.register_module_forward_pre_hook(self._hook)
 
@@ -72,7 +74,9 @@ class Outermost:
         model.has_run = True
         if first and model.counts_steps and root is not None:
             self._first_run(root)
-        if model.counts_steps and (member.parent is None or next(inner.parameters(), None) is not None):
+        if model.counts_steps and (
+            member.parent is None or next(inner.parameters(), None) is not None
+        ):
             runtime.model_called(inner, member.tap.site.name)
         else:
             runtime.begin_step()

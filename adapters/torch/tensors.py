@@ -41,7 +41,9 @@ def summarize_host(tensor: Tensor, checksum: bool) -> bytes:
         with compat.unobserved():
             if not checksum:
                 # Order does not matter, so transposed and channels-last tensors need no copy.
-                tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+                tensor = tensor.permute(
+                    sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+                )
             tensor = tensor.resolve_neg().contiguous()
     code, threads = KERNEL_CODES[tensor.dtype], torch.get_num_threads()
     return summarize(tensor.data_ptr(), tensor.numel(), code, checksum, threads)

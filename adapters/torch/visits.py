@@ -1,7 +1,6 @@
 """One visit to a site, be it a module, an op or `inspect`: its number, tensors, span and range."""
 
 import time
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.trees import leaves
 from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.checkpoints import Checkpoints
 from debug_agent.adapters.torch.gradients import Gradients
 from debug_agent.adapters.torch.measure import Measurer
 
@@ -22,25 +22,19 @@ class Visits:
         self.gradients = Gradients(runtime.guard)
         self._runtime = runtime
         self._measurer = measurer
-        self._without_grad: defaultdict[Site, list[tuple[int, int]]] = defaultdict(list)
+        self._checkpoints = Checkpoints()
 
     def number(self, site: Site) -> tuple[str, int]:
         """The phase and the call number of a visit that begins now."""
         moment = self._runtime.clock.moment
         if not compat.in_backward():
             call = moment.next_call(site.name)
-            if not torch.is_grad_enabled() and len(self._without_grad[site]) < 1000:
-                self._without_grad[site].append((compat.sequence_number(), call))
+            self._checkpoints.remember(site, call)
             return "forward", call
-        # Reentrant checkpoints run a segment without grad, then again in reverse order of segments.
-        # The call being repeated is the first that followed the making of the running node.
-        made = compat.running_node_number()
-        earlier = self._without_grad.get(site, [])
-        for index, (number, call) in enumerate(earlier):
-            if made is not None and number == made + 1:
-                del earlier[index]
-                return "recompute", call
-        return "recompute", moment.next_call(site.name, "recompute")
+        repeated = self._checkpoints.repeated_call(site)
+        return "recompute", moment.next_call(
+            site.name, "recompute"
+        ) if repeated is None else repeated
 
     def inputs(
         self, site: Site, watch: Watch, phase: str, call: int, args: Any, kwargs: Any
@@ -72,7 +66,7 @@ class Visits:
 
     def end_step(self) -> None:
         self.gradients.release()
-        self._without_grad.clear()
+        self._checkpoints.clear()
 
 
 class Range:

@@ -1,13 +1,13 @@
 """Adds lazy tensors, and `torch_xla.sync` as a step source, to the PyTorch adapter."""
 
 from torch import nn
+from torch_xla.core import xla_model
 
 from debug_agent.adapters.core.adapter import Adapter
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.torch.adapter import TorchAdapter
 from debug_agent.adapters.torch_xla import compat
 from debug_agent.adapters.torch_xla.lazy import LazyQueue
-from torch_xla.core import xla_model
 
 
 class XlaAdapter(Adapter):

@@ -1,4 +1,4 @@
-"""Every private torch_xla API that the adapter uses. tests/adapters/torch_xla/test_compat.py pins each."""
+"""Every private torch_xla API that we use. tests/adapters/torch_xla/test_compat.py pins each."""
 
 import torch_xla
 from torch import Tensor

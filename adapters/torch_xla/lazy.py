@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from debug_agent.adapters.core.worker import Worker
-from debug_agent.adapters.torch.compat import in_backward
 from debug_agent.adapters.torch.device import MAX_WAITING, DeviceQueue, Transfer
 from debug_agent.adapters.torch.tensors import as_array
 from debug_agent.adapters.torch_xla import compat
@@ -30,8 +29,7 @@ class LazyQueue(DeviceQueue):
             return
         with self._lock:
             self._waiting.append((None, transfer))
-        if not in_backward():  # step closures belong to a thread, and autograd has its own
-            self._await_sync()
+        self._await_sync()
 
     def send(self) -> None:
         """Reading before the program's own sync would run the graph an extra time."""

@@ -1,0 +1,3 @@
+from debug_agent.agent.cli import main
+
+main()

@@ -1,0 +1,101 @@
+"""Finds the running agent, and through it the store."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from debug_agent.agent.errors import AgentError
+from debug_agent.agent.store.location import resolve
+from debug_agent.protos.address import Address, socket_directory
+
+if TYPE_CHECKING:
+    from debug_agent.agent.store.reader import Store
+    from debug_agent.protos import wire_pb2 as wire
+
+ANSWER_SECONDS = 5.0
+STORE_SECONDS = 30.0
+
+
+def ask(address: Address, *, commit: bool = False, stop: bool = False) -> "wire.Status | None":
+    """None if nothing listens there."""
+    if address.socket is not None and not address.socket.exists():
+        return None
+    import grpc
+
+    from debug_agent.protos import wire_pb2 as wire
+    from debug_agent.protos.wire_pb2_grpc import AgentStub
+
+    with address.channel() as channel:
+        agent = AgentStub(channel)
+        try:
+            status: wire.Status = agent.GetStatus(wire.StatusRequest(), timeout=ANSWER_SECONDS)
+            if stop:
+                status = agent.Stop(wire.StopRequest(), timeout=STORE_SECONDS)
+            elif commit:
+                status = agent.GetStatus(wire.StatusRequest(commit=True), timeout=STORE_SECONDS)
+        except grpc.RpcError as error:
+            if error.code() is grpc.StatusCode.UNAVAILABLE:
+                return None
+            raise AgentError(
+                f"the agent at {address.text} does not answer ({error.code().name}); "
+                "it may be suspended, or be another program"
+            ) from None
+    return status
+
+
+def absent(remedy: str = "start one with `debug-agent start --config FILE`") -> AgentError:
+    return AgentError(f"no agent is running at {Address.from_environment().text}; {remedy}")
+
+
+def find_agent(run: str | None = None) -> "wire.Status | None":
+    """The agent that has `run`; else the one at our address; else a lone `debug-agent run`'s."""
+    own = ask(Address.from_environment())
+    if own is not None and (run is None or has_run(own, run)):
+        return own
+    private = list(_private_agents())
+    if run is not None:
+        return next((status for status in private if has_run(status, run)), own)
+    if len(private) > 1:
+        names = ", ".join(sorted(status.run for status in private))
+        raise AgentError(f"several runs have an agent of their own; choose with --run: {names}")
+    return private[0] if private else None
+
+
+def has_run(status: "wire.Status", run: str) -> bool:
+    return status.run == run or any(p.report.identity.run == run for p in status.processes)
+
+
+def find_store(url: str | None, run: str | None = None) -> "Store":
+    """Opens the store, with all that its agent on this node has received so far."""
+    from debug_agent.agent.store.reader import open_store
+
+    if url is None:
+        if (agent := find_agent(run)) is None:
+            raise absent("name the store with --store")
+        url = agent.store
+    refresh(url)
+    return open_store(url)
+
+
+def refresh(url: str) -> None:
+    """Asks the agents that write to a store to commit. A store can be read without them."""
+    for address in _addresses(own_too=True):
+        try:
+            if (status := ask(address)) and status.store == resolve(url, Path.cwd()):
+                ask(address, commit=True)
+        except AgentError:
+            continue
+
+
+def _addresses(*, own_too: bool) -> list[Address]:
+    private = [Address.parse(f"unix:{path}") for path in socket_directory().glob("run-*.sock")]
+    return [Address.from_environment(), *private] if own_too else private
+
+
+def _private_agents() -> Iterator["wire.Status"]:
+    for address in _addresses(own_too=False):
+        try:
+            if (status := ask(address)) is not None:
+                yield status
+        except AgentError:
+            continue

@@ -1,0 +1,30 @@
+"""Turns a command's PATTERN and ranges into what a query can use."""
+
+from collections.abc import Iterable
+
+from debug_agent.agent.config import globs, units
+from debug_agent.agent.errors import AgentError
+
+
+def matching(names: Iterable[str], pattern: str | None) -> list[str]:
+    try:
+        return list(names) if pattern is None else globs.select(names, pattern)
+    except ValueError as error:
+        raise AgentError(f"bad pattern: {error}") from None
+
+
+def within(column: str, ranges: str | None) -> str:
+    """An SQL condition, made of nothing but the column and parsed numbers."""
+    try:
+        spans = () if ranges is None else units.parse_ranges(ranges)
+    except ValueError as error:
+        raise AgentError(f"bad --{column}s: {error}") from None
+    tests = [f"{column} BETWEEN {a} AND {units.LARGEST if b is None else b}" for a, b in spans]
+    return f"({' OR '.join(tests) or 'true'})"
+
+
+def nothing_matches(pattern: str, names: Iterable[str]) -> str:
+    import difflib
+
+    nearest = difflib.get_close_matches(pattern, list(names)[:5000], n=5, cutoff=0.4)
+    return f"{pattern!r} matched nothing" + (f"; nearest: {', '.join(nearest)}" if nearest else "")

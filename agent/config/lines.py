@@ -1,0 +1,56 @@
+"""Finds the line on which a key stands, which `tomllib` does not keep."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+
+_TOKENS = re.compile(
+    r'"""(?:\\.|[^\\])*?"{3,5}'
+    r"|'''.*?'{3,5}"
+    r'|"(?:\\.|[^"\\])*"'
+    r"|'[^']*'"
+    r"|#[^\n]*"
+    r"|[][{}\n]",
+    re.DOTALL,
+)
+
+Key = tuple[str, ...]
+
+
+class KeyLines:
+    """For a text that is valid TOML."""
+
+    def __init__(self, text: str) -> None:
+        self._lines: dict[Key, int] = {}
+        table: Key = ()
+        for line, statement in _statements(text):
+            keys = list(_keys(tomllib.loads(statement)))
+            is_header = statement.lstrip().startswith("[")
+            for key in keys:
+                self._lines.setdefault(key if is_header else table + key, line)
+            if is_header:
+                table = keys[-1]
+
+    def find(self, location: Sequence[object]) -> int:
+        """The line of the key, or else of the nearest table around it."""
+        around = (tuple(map(str, location[:n])) for n in range(len(location), 0, -1))
+        return next((self._lines[key] for key in around if key in self._lines), 1)
+
+
+def _statements(text: str) -> Iterator[tuple[int, str]]:
+    text += "\n"
+    start = depth = 0
+    line = 1
+    for token in _TOKENS.finditer(text):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "\n" and not depth:
+            statement = text[start : token.end()]
+            yield line, statement
+            start, line = token.end(), line + statement.count("\n")
+
+
+def _keys(value: object, above: Key = ()) -> Iterator[Key]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield (*above, name)
+            yield from _keys(inner, (*above, name))

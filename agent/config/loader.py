@@ -1,0 +1,66 @@
+"""The one loader."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from debug_agent.agent.config.messages import describe_invalid, describe_syntax
+from debug_agent.agent.config.schema import Config
+from debug_agent.agent.config.text import read_text
+from debug_agent.agent.errors import ConfigError
+from debug_agent.agent.store.location import resolve
+from debug_agent.protos.runs import digest
+
+
+@dataclass(frozen=True)
+class Loaded:
+    path: Path
+    text: str
+    config: Config
+
+    @property
+    def hash(self) -> str:
+        return digest(self.text)
+
+    @property
+    def store_url(self) -> str:
+        return resolve(self.config.store.url, self.path.parent)
+
+    def understood(self) -> dict[str, Any]:
+        """The config with its defaults filled in, as a document that means the same."""
+        document = self.config.model_dump(mode="json", exclude_none=True)
+        document["store"]["url"] = self.store_url
+        document["explain"].setdefault("print_ranks", "none")
+        return _without_empty(document)
+
+
+def load(path: Path) -> Loaded:
+    return parse(path, read_text(path))
+
+
+def parse(path: Path, text: str) -> Loaded:
+    try:
+        document = tomllib.loads(text)
+        if not document:  # as it is for a moment while some editors save it
+            raise ConfigError(f"{path} is empty; for no probes, leave a [store] line in it")
+        config = Config.model_validate(document)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(describe_syntax(path, text, error)) from None
+    except ValidationError as error:
+        raise ConfigError(describe_invalid(path, text, error)) from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"{path} nests too deeply, or holds too long a number") from None
+    # Not resolved: a ConfigMap's link points into a directory that each update replaces.
+    return Loaded(path.absolute(), text, config)
+
+
+def _without_empty(table: dict[str, Any]) -> dict[str, Any]:
+    """An empty list is a key that was not given, except for `arm`, where it means "no site"."""
+    return {
+        key: _without_empty(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value not in ([], {}) or (key, value) == ("arm", [])
+    }

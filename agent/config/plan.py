@@ -1,0 +1,79 @@
+"""Turns a config into the plan that adapters receive."""
+
+import time
+from collections.abc import Iterable
+
+from debug_agent.agent.config import globs, schema
+from debug_agent.agent.config.loader import Loaded
+from debug_agent.agent.config.units import Span
+from debug_agent.agent.errors import ConfigError
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.tables import MAX_MESSAGE_BYTES
+
+
+class Planner:
+    """Remembers when each probe appeared, so that an edit elsewhere does not restart `expires`."""
+
+    def __init__(self) -> None:
+        self._since: dict[tuple[str, schema.Probe], float] = {}
+
+    def plan(self, loaded: Loaded) -> wire.Plan:
+        config, now = loaded.config, time.time()
+        since = {item: self._since.get(item, now) for item in config.probe.items()}
+        arm = config.compile.arm
+        plan = wire.Plan(
+            hash=loaded.hash,
+            probes=[_probe(name, probe, start) for (name, probe), start in since.items()],
+            step_source=config.step.source,
+            queue_row_bytes=config.queue.rows,
+            queue_tensor_bytes=config.queue.tensors,
+            explain=_explain(config.explain),
+            arm=None if arm is None else globs.site_regex(arm),
+            graphs=[wire.Graph(name=name, **g.model_dump()) for name, g in config.graph.items()],
+        )
+        if plan.ByteSize() > MAX_MESSAGE_BYTES // 4:
+            raise ConfigError(f"{loaded.path}: its braces give too many names; use * instead")
+        self._since = since
+        return plan
+
+
+def _ranges(spans: Iterable[Span]) -> list[wire.Range]:
+    return [wire.Range(first=first, last=last) for first, last in spans]
+
+
+def _selector(selection: schema.Selection) -> wire.Selector:
+    return wire.Selector(
+        match=globs.site_regex(selection.match),
+        exclude=globs.site_regex(selection.exclude),
+        type=globs.flat_regex(selection.type),
+        op=globs.op_regex(selection.op),
+        source=[wire.SourceLines(file=f, lines=_ranges([at])[0]) for f, at in selection.source],
+    )
+
+
+def _probe(name: str, probe: schema.Probe, since: float) -> wire.Probe:
+    return wire.Probe(
+        name=name,
+        selector=_selector(probe),
+        patterns=[*probe.match, *probe.type, *probe.op, *(s.file for s in probe.source)],
+        actions=probe.actions,
+        tensors=probe.tensors,
+        ranks=_ranges(probe.ranks),
+        steps=_ranges(probe.steps),
+        every=probe.every,
+        runs=globs.flat_regex(probe.runs),
+        enabled=probe.enabled,
+        limit=probe.limit,
+        expires_at=None if probe.expires is None else since + probe.expires,
+        max_bytes=probe.max_bytes,
+        callback=probe.callback or "",
+    )
+
+
+def _explain(explain: schema.Explain) -> wire.Explain:
+    return wire.Explain(
+        executions=explain.executions,
+        compilations=explain.compilations,
+        prints=explain.print_ranks is not None,
+        print_ranks=_ranges(explain.print_ranks or ()),
+    )

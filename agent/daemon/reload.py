@@ -1,0 +1,105 @@
+"""Follows the config file. File events are a hint; a poll of the content is the truth."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from watchdog import events
+from watchdog.observers import Observer
+
+from debug_agent.agent.config.loader import Loaded, parse
+from debug_agent.agent.config.plan import Planner
+from debug_agent.agent.config.text import read_text
+from debug_agent.agent.errors import ConfigError
+
+log = logging.getLogger("debug_agent")
+
+POLL_SECONDS = 0.5
+SETTLE_SECONDS = 0.05
+"""The file must read the same twice, this far apart: half of a TOML file is often valid TOML."""
+
+
+class Reloader:
+    def __init__(self, loaded: Loaded) -> None:
+        self._planner = Planner()
+        self.loaded = loaded
+        self.plan = self._planner.plan(loaded)
+        self.error = ""
+        """Why the file as it is now is not the plan in force."""
+        self._hint = asyncio.Event()
+
+    async def follow(self, changed: Callable[[], None]) -> None:
+        seen = (self.loaded.text, "")
+        with self._file_events():
+            while True:
+                self._hint.clear()
+                if (now := await self._read()) != seen:
+                    await asyncio.sleep(SETTLE_SECONDS)
+                    if await self._read() != now:
+                        continue
+                    seen = now
+                    if await self._apply(*now):
+                        changed()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(POLL_SECONDS):
+                        await self._hint.wait()
+
+    async def _read(self) -> tuple[str, str]:
+        """The text, or why there is none. In a thread, since a network file system may hang."""
+        try:
+            return await asyncio.to_thread(read_text, self.loaded.path), ""
+        except ConfigError as error:
+            return "", str(error)
+
+    async def _apply(self, text: str, unreadable: str) -> bool:
+        before = self.loaded
+        try:
+            if unreadable:
+                raise ConfigError(unreadable)
+            loaded = await asyncio.to_thread(parse, before.path, text)
+            if loaded.store_url != before.store_url:
+                raise ConfigError(
+                    f"{before.path}: [store] url cannot change from {before.store_url} while the "
+                    "agent runs; put it back, or restart the agent"
+                )
+            self.plan = self._planner.plan(loaded)
+        except ConfigError as error:
+            self.error = str(error)
+            log.error("keeping config %s: %s", before.hash, error)
+            return False
+        self.loaded, self.error = loaded, ""
+        if loaded.hash != before.hash:
+            log.info("loaded config %s", loaded.hash)
+        return loaded.hash != before.hash
+
+    @contextmanager
+    def _file_events(self) -> Iterator[None]:
+        loop, path = asyncio.get_running_loop(), self.loaded.path
+        handler = _Hints(path, lambda: loop.call_soon_threadsafe(self._hint.set))
+        observer = Observer()
+        # Directories are watched, because editors and ConfigMaps replace the file itself.
+        kinds = [events.FileClosedEvent, events.FileCreatedEvent, events.FileMovedEvent]
+        try:
+            for directory in {path.parent, path.resolve().parent}:
+                observer.schedule(handler, str(directory), event_filter=kinds)
+            observer.start()
+        except OSError as error:
+            log.info("no file events (%s); reading the config every %g s", error, POLL_SECONDS)
+        try:
+            yield
+        finally:
+            observer.stop()
+            if observer.is_alive():
+                observer.join()
+
+
+class _Hints(events.FileSystemEventHandler):
+    def __init__(self, path: Path, hint: Callable[[], object]) -> None:
+        self._names = {path.name, path.resolve().name, "..data"}  # the last is a ConfigMap's link
+        self._hint = hint
+
+    def on_any_event(self, event: events.FileSystemEvent) -> None:
+        if Path(str(event.dest_path or event.src_path)).name in self._names:
+            self._hint()

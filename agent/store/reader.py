@@ -1,0 +1,159 @@
+"""`open_store`: SQL over a store's tables, and its dumps as NumPy arrays."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from debug_agent.agent.errors import QueryError, StoreError
+from debug_agent.agent.store import layout, tensors, views
+from debug_agent.agent.store.files import Files
+from debug_agent.agent.store.ledger import read_ledgers
+from debug_agent.agent.store.location import resolve
+from debug_agent.agent.store.schemas import SCHEMAS
+
+log = logging.getLogger("debug_agent.store")
+
+MAX_TRIES = 5
+_FAULTS_IN_THE_SQL = (duckdb.ParserException, duckdb.CatalogException)
+
+Parameters = Sequence[object] | Mapping[str, object]
+
+
+def open_store(url: str | os.PathLike[str]) -> "Store":
+    """Opens a directory or an fsspec URL for reading. Each query sees what is stored by then."""
+    return Store(Files(resolve(os.fspath(url), Path.cwd())))
+
+
+class Store:
+    def __init__(self, files: Files) -> None:
+        self.url = files.url
+        self.files = files
+        self._damaged: set[str] = set()
+        self._only: set[str] | None = None
+        try:
+            exists = layout.check_format(files)
+        except OSError as error:
+            raise StoreError(f"cannot read the store at {self.url}: {error}") from None
+        if not exists:
+            raise StoreError(
+                f"there is no store at {self.url}; give the place that [store] url names, "
+                f"which holds {layout.MARKER}"
+            )
+
+    def runs(self) -> list[str]:
+        """The names of the runs; the one that was last written to comes last."""
+        updated: dict[str, float] = {}
+        for directory in self._directories(None):
+            for ledger in read_ledgers(self.files, directory).values():
+                updated[ledger.run] = max(updated.get(ledger.run, 0), ledger.updated)
+        return sorted(updated, key=updated.__getitem__)
+
+    def find_run(self, name: str | None = None) -> str:
+        """`name` if there is such a run; by default, the latest."""
+        if name is not None and self.files.names(layout.run_directory(name)):
+            return name
+        runs = self.runs()
+        if not runs:
+            raise StoreError(f"{self.url} holds no run yet; `debug-agent status` shows the ranks")
+        if name is not None:
+            raise StoreError(f"{self.url} has no run {name!r}; its latest: {', '.join(runs[-10:])}")
+        return runs[-1]
+
+    def query(
+        self, sql: str, parameters: Parameters | None = None, *, run: str | None = None
+    ) -> pa.Table:
+        """Runs DuckDB SQL, with values for its `?` or `$name` marks, over one run or all."""
+        for _ in range(MAX_TRIES):
+            paths = self._paths(run)
+            try:
+                with views.connect(self.files, paths) as connection:
+                    result = connection.sql(sql, params=parameters or None)
+                    if result is None:
+                        raise QueryError("the SQL gives no rows; try SELECT * FROM stats")
+                    return result.to_arrow_table()
+            except (duckdb.Error, OSError, pa.ArrowException) as error:
+                failure = QueryError(str(error))
+                if isinstance(error, _FAULTS_IN_THE_SQL) or not self._find_unreadable(paths):
+                    break
+        raise failure
+
+    def load(self, dump: "str | Mapping[str, Any] | pa.Table | pa.Scalar") -> NDArray[Any]:
+        """The tensor of a dump, given by its `id` or by its row of the table `dumps`."""
+        row = self._dump_row(dump)
+        path = row["file"]
+        if path.startswith("/") or ".." in path.split("/"):
+            raise StoreError(f"the dump's file {path!r} is outside the store")
+        try:
+            return tensors.decode(self.files.read(path), row["dtype"], row["shape"])
+        except FileNotFoundError:
+            raise StoreError(f"{self.url}/{path} is gone; see [store] max_bytes") from None
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"{self.url}/{path} is damaged: {error}") from None
+
+    def newer_than(self, seen: set[str], run: str) -> "Store":
+        """A view of the run's files that are not in `seen`, which then gains them."""
+        view = copy.copy(self)
+        view._only = {path for paths in self._paths(run).values() for path in paths} - seen
+        seen.update(view._only)
+        return view
+
+    def _dump_row(self, dump: object) -> Mapping[str, Any]:
+        if isinstance(dump, pa.Table):
+            if len(dump) != 1:
+                raise StoreError(f"load takes one dump, and this table has {len(dump)} rows")
+            (dump,) = dump.to_pylist()
+        if isinstance(dump, pa.Scalar):
+            dump = dump.as_py()
+        if isinstance(dump, Mapping):
+            if {"file", "dtype", "shape"} <= dump.keys():
+                return dump
+            dump = dump.get("id") or dump.get("file")
+        if not isinstance(dump, str):
+            raise TypeError("load takes a dump's id, or a row of the table dumps that has its id")
+        rows = self.query("SELECT * FROM dumps WHERE $1 IN (id, file)", [dump]).to_pylist()
+        if not rows:
+            raise StoreError(f"{self.url} has no dump {dump!r}; see SELECT id FROM dumps")
+        return dict(rows[0])
+
+    def _directories(self, run: str | None) -> list[str]:
+        if run is not None:
+            return [layout.run_directory(run)]
+        return [f"{layout.RUNS}/{name}" for name in self.files.names(layout.RUNS)]
+
+    def _paths(self, run: str | None) -> dict[str, list[str]]:
+        directories = self._directories(run)
+        return {
+            table: [
+                path
+                for directory in directories
+                for name in self.files.names(f"{directory}/{table}")
+                if name.endswith(".parquet")
+                and (path := f"{directory}/{table}/{name}") not in self._damaged
+                and (self._only is None or path in self._only)
+            ]
+            for table in SCHEMAS
+        }
+
+    def _find_unreadable(self, paths: Mapping[str, Sequence[str]]) -> bool:
+        """Whether a file has been removed since it was listed, or is damaged and now set aside."""
+        found = False
+        for table, members in paths.items():
+            for path in members:
+                try:
+                    with self.files.open(path) as file:
+                        pq.ParquetFile(file).read().select(SCHEMAS[table].names)
+                except FileNotFoundError:
+                    found = True
+                except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+                    log.warning("skipping the damaged file %s/%s: %s", self.url, path, error)
+                    self._damaged.add(path)
+                    found = True
+        return found
