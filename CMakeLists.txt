@@ -10,4 +10,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
 add_subdirectory(adapters/native)
+if(EXISTS ${CMAKE_SOURCE_DIR}/adapters/jax/native/CMakeLists.txt)
+  add_subdirectory(adapters/jax/native)
+endif()
 install(FILES packaging/adapters.py DESTINATION .)

@@ -28,8 +28,11 @@ build/oldest-protobuf: | .venv/.packages
 
 test: test-main test-xla
 
-test-main: setup
-	$(BIN)/pytest --numprocesses 2 --ignore tests/adapters/torch_xla
+# JAX and TVM get processes of their own: each fixes settings, or loads an LLVM, at import.
+test-main: setup setup-xla
+	$(BIN)/pytest --numprocesses 2 $(addprefix --ignore=tests/adapters/,torch_xla jax tvm)
+	$(BIN)/pytest --numprocesses 2 tests/adapters/jax
+	$(BIN)/pytest --numprocesses 2 tests/adapters/tvm
 
 test-xla: setup-xla
 	PJRT_DEVICE=CPU $(XLA_BIN)/pytest --numprocesses 2 tests/adapters/torch_xla

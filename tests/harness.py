@@ -21,6 +21,7 @@ from debug_agent.protos.runs import digest
 
 ROOT = Path(__file__).parents[1]
 COMMAND = str(Path(sys.executable).with_name("debug-agent"))
+XLA_PYTHON = str(ROOT / ".venv-xla/bin/python")
 PATIENCE = 180
 
 

@@ -51,6 +51,10 @@ class Adapter:
     def finish(self) -> None:
         """Before the last flush: counts as dropped whatever can no longer arrive."""
 
+    def remarks(self) -> list[str]:
+        """What `status` should add, such as a fallback in use. Called on the link's thread."""
+        return []
+
     def placement(self) -> Placement | None:
         """None until the framework's distributed runtime is up."""
         return None

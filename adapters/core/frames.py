@@ -22,6 +22,21 @@ class Library:
             frame = frame.f_back
         return line_of(frame) if frame is not None else ""
 
+    def frames(self, limit: int = 12) -> list[str]:
+        """The user's frames, innermost first; library frames between two are folded."""
+        lines: list[str] = []
+        folded = 0
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and len(lines) < limit:
+            if self.holds(frame.f_code.co_filename):
+                folded += 1
+            else:
+                lines += [f"({folded} library frames)"] if folded and lines else []
+                lines.append(f"{line_of(frame)} in {frame.f_code.co_name}")
+                folded = 0
+            frame = frame.f_back
+        return lines
+
 
 def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

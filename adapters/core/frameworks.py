@@ -61,6 +61,10 @@ class Frameworks:
                 return name, adapter
         return None
 
+    def describe(self) -> dict[str, str]:
+        remarks = {name: adapter.remarks() for name, adapter in self.adapters.items()}
+        return {n: "; ".join([state, *remarks.get(n, ())]) for n, state in self.states.items()}
+
     def each(self, action: Callable[[Adapter], object]) -> None:
         for adapter in self.adapters.values():
             with self._guard:

@@ -74,6 +74,8 @@ class Order:
     call: Probes
     needs_summary: bool
     needs_value: bool
+    keeps_nonfinite: bool = False
+    """Treat a tensor that holds NaN or inf as if `needs_value` were set, if that costs no wait."""
 
     @classmethod
     def of(cls, probes: Probes) -> "Order":

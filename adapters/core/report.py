@@ -32,7 +32,7 @@ def build_report(runtime: "Runtime") -> wire.Report:
             )
             for state in runtime.sites.probes
         ],
-        frameworks=dict(runtime.frameworks.states),
+        frameworks=runtime.frameworks.describe(),
         problems=[utf8(problem) for problem in list(runtime.guard.problems.values())],
         records=outbox.records,
         dropped=outbox.dropped,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from debug_agent.adapters.core.clock import Clock
+from debug_agent.adapters.core.explain import Explainer
 from debug_agent.adapters.core.frameworks import Frameworks
 from debug_agent.adapters.core.guard import Guard, log
 from debug_agent.adapters.core.identity import Launch, Placement
@@ -30,6 +31,7 @@ class Runtime:
         self.launch = Launch(run, rank, self.guard.report)
         self.sites = Sites(self.guard.report)
         self.recorder = Recorder(self.clock, self.launch, self.guard, callbacks)
+        self.explainer = Explainer(self)
         self.reader = Worker("debug-agent reader", self.guard)
         """For adapters' jobs that wait for a device."""
         self.frameworks = Frameworks(lambda adapter: adapter(self), self.guard)
@@ -112,6 +114,7 @@ class Runtime:
         self._identify()
         self.frameworks.each(lambda adapter: adapter.flush())
         self.list_sites()
+        self.explainer.tally()
         done = [self.reader.drain(patience), self.recorder.caller.drain(patience)]
         self.tried = self.tried or self.in_step
         return self.link.flush(patience) and all(done)
@@ -167,6 +170,7 @@ class Runtime:
         self.frameworks.each(lambda adapter: adapter.end_step())
         self._identify()
         self.list_sites()
+        self.explainer.tally(now=False)
         for state in self.sites.probes:
             state.end_step(self.clock.moment.step)
         self.in_step, self.tried = False, True
@@ -176,6 +180,7 @@ class Runtime:
         plan, step = self.offered, self.clock.moment.step
         if plan is not self.plan:
             if plan.hash != self.plan.hash:
+                self.explainer.forget()
                 self.clock.configure(plan.hash, plan.step_source)
                 self.plan_step = step
             self.recorder.outbox.limit = plan.queue_row_bytes

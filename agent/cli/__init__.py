@@ -3,6 +3,8 @@ it imports what is slow to load only when it runs."""
 
 import os
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 
 import typer
 
@@ -25,6 +27,9 @@ app.command()(status.status)
 app.command()(sites.sites)
 app.command()(show.show)
 app.command()(query.query)
+for _name in ("why", "diff", "bisect", "graph", "trace", "ui", "report", "gc"):
+    if find_spec(f"{__name__}.{_name}"):
+        app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ def _rows(
     """The last rows in order, and the sites that have any."""
     known = store.query("SELECT DISTINCT site FROM stats", run=run)["site"].to_pylist()
     sql = f"""
-        SELECT * FROM stats WHERE site IN (SELECT unnest(?::VARCHAR[])) AND {condition}
+        SELECT * FROM merged_stats WHERE site IN (SELECT unnest(?::VARCHAR[])) AND {condition}
         ORDER BY attempt DESC, step DESC, rank DESC, seq DESC {f"LIMIT {limit}" if limit else ""}
     """
     return store.query(sql, [matching(known, pattern)], run=run).to_pylist()[::-1], known

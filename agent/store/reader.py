@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from debug_agent.agent.errors import QueryError, StoreError
-from debug_agent.agent.store import layout, tensors, views
+from debug_agent.agent.store import layout, shards, tensors, views
 from debug_agent.agent.store.files import Files
 from debug_agent.agent.store.ledger import read_ledgers
 from debug_agent.agent.store.location import resolve
@@ -85,9 +85,22 @@ class Store:
                     break
         raise failure
 
-    def load(self, dump: "str | Mapping[str, Any] | pa.Table | pa.Scalar") -> NDArray[Any]:
-        """The tensor of a dump, given by its `id` or by its row of the table `dumps`."""
+    def load(
+        self, dump: "str | Mapping[str, Any] | pa.Table | pa.Scalar", *, whole: bool = True
+    ) -> NDArray[Any]:
+        """The tensor of a dump, given by its `id` or by its row of the table `dumps`.
+
+        For a shard, that is the whole array, unless `whole` is false.
+        """
         row = self._dump_row(dump)
+        if row["shard"] is None or not whole:
+            return self._read(row)
+        same = " AND ".join(f"{column} = ?" for column in shards.KEY)
+        sql = f"SELECT * FROM dumps WHERE shard IS NOT NULL AND {same}"
+        rows = self.query(sql, [row[column] for column in shards.KEY], run=row["run"]).to_pylist()
+        return shards.assemble(rows or [row], self._read)
+
+    def _read(self, row: Mapping[str, Any]) -> NDArray[Any]:
         path = row["file"]
         if path.startswith("/") or ".." in path.split("/"):
             raise StoreError(f"the dump's file {path!r} is outside the store")
@@ -113,7 +126,7 @@ class Store:
         if isinstance(dump, pa.Scalar):
             dump = dump.as_py()
         if isinstance(dump, Mapping):
-            if {"file", "dtype", "shape"} <= dump.keys():
+            if {"file", "dtype", "shape", "shard", *shards.KEY} <= dump.keys():
                 return dump
             dump = dump.get("id") or dump.get("file")
         if not isinstance(dump, str):

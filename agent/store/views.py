@@ -7,6 +7,7 @@ import duckdb
 
 from debug_agent.agent.store.files import Files
 from debug_agent.agent.store.schemas import SCHEMAS
+from debug_agent.agent.store.shards import MERGED_STATS
 
 
 def connect(files: Files, paths: Mapping[str, Sequence[str]]) -> duckdb.DuckDBPyConnection:
@@ -24,6 +25,7 @@ def connect(files: Files, paths: Mapping[str, Sequence[str]]) -> duckdb.DuckDBPy
             connection.execute(f"CREATE VIEW {table} AS SELECT * FROM {scan}")
         else:
             connection.from_arrow(schema.empty_table()).create(table)
+    connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
     return connection
 
 

@@ -1,0 +1,1 @@
+"""Questions that are asked of a store, a file or folder for each. Nothing here prints."""

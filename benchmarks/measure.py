@@ -1,0 +1,83 @@
+"""Interleaved timing. Every figure is a ratio to a baseline that ran in the same round."""
+
+import os
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+
+from debug_agent import adapters
+from tests.harness import Agent, Watch
+
+Variant = Callable[[], AbstractContextManager[Callable[[], object]]]
+"""Sets things up, gives the function to time, and cleans up. Only that function is timed."""
+
+QUICK = bool(os.environ.get("BENCH_QUICK"))
+"""Two rounds: shows that a benchmark runs, and nothing about speed."""
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: float
+    ratio: float
+    low: float
+    high: float
+    """`low` to `high` is a 95% bootstrap interval for the median of the rounds' ratios."""
+
+
+@contextmanager
+def watching() -> Iterator[Watch]:
+    """A real agent that stores into a temporary directory; call the result to attach."""
+    with tempfile.TemporaryDirectory() as directory:
+        agent = Agent(directory).start()
+        os.environ["DEBUG_AGENT_ADDRESS"] = agent.address
+        try:
+            yield Watch(agent)
+        finally:
+            adapters.detach()
+            agent.close()
+
+
+def compare(
+    title: str,
+    variants: Mapping[str, Variant],
+    *,
+    rounds: int = 20,
+    calls: int = 3,
+    warm_up: int = 1,
+    targets: Mapping[str, float] | None = None,
+) -> dict[str, Result]:
+    """Prints each variant's time over the first one's, and whether it is within its target."""
+    times: dict[str, list[float]] = {name: [] for name in variants}
+    chance = random.Random(0)
+    for _ in range(2 if QUICK else rounds):
+        for name in chance.sample(list(variants), len(variants)):
+            with variants[name]() as function:
+                for _ in range(warm_up):
+                    function()
+                began = time.perf_counter()
+                for _ in range(calls):
+                    function()
+                times[name].append((time.perf_counter() - began) / calls)
+    baseline = next(iter(times.values()))
+    results = {name: _result(own, baseline, chance) for name, own in times.items()}
+    print(f"\n{title} ({len(baseline)} rounds of {calls})")
+    for name, result in results.items():
+        spread = f"{result.ratio:8.3f}x ({result.low:.3f} to {result.high:.3f})"
+        target = (targets or {}).get(name)
+        verdict = "" if target is None else judge(result.ratio <= target, f"at most {target}x")
+        print(f"  {name:44}{result.seconds * 1e3:11.4g} ms{spread}  {verdict}".rstrip(), flush=True)
+    return results
+
+
+def judge(met: bool, target: str) -> str:
+    return f"target {target}: {'met' if met else 'MISSED'}"
+
+
+def _result(own: list[float], baseline: list[float], chance: random.Random) -> Result:
+    ratios = [a / b for a, b in zip(own, baseline, strict=True)]
+    medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
+    return Result(statistics.median(own), statistics.median(ratios), medians[25], medians[974])
