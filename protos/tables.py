@@ -25,7 +25,9 @@ STAMP = {"step": Kind.INT, "seq": Kind.INT, "time": Kind.INT, "config": Kind.TEX
 
 TABLES: dict[str, dict[str, Kind]] = {
     "stats": {"subject": Kind.SUBJECT, "call": Kind.INT, "summary": Kind.SUMMARY},
-    "dumps": {"subject": Kind.SUBJECT, "call": Kind.INT},
+    "dumps": {"subject": Kind.SUBJECT, "call": Kind.INT, "rule": Kind.TEXT},
+    # For the agent to compare across ranks, on behalf of a `rank_drift` rule; never stored.
+    "fingerprints": {"subject": Kind.SUBJECT, "rule": Kind.TEXT, "summary": Kind.SUMMARY},
     "spans": {
         "site": Kind.TEXT,
         "phase": Kind.TEXT,
@@ -41,6 +43,8 @@ TABLES: dict[str, dict[str, Kind]] = {
         "graph": Kind.TEXT,
         "count": Kind.INT,
         "duration_ns": Kind.INT,
+        "site": Kind.TEXT,
+        "details": Kind.TEXT,
     },
     "sites": {"site": Kind.TEXT, "framework": Kind.TEXT, "type": Kind.TEXT, "source": Kind.TEXT},
     "notes": {"key": Kind.TEXT, "number": Kind.FLOAT, "text": Kind.TEXT},

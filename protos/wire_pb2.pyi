@@ -138,6 +138,9 @@ class Plan(google.protobuf.message.Message):
     EXPLAIN_FIELD_NUMBER: builtins.int
     ARM_FIELD_NUMBER: builtins.int
     GRAPHS_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
+    FROM_STEP_FIELD_NUMBER: builtins.int
+    FIRINGS_FIELD_NUMBER: builtins.int
     hash: builtins.str
     step_source: builtins.str
     """"auto", "user", "optimizer", "sync", "model", or the name of a model or function."""
@@ -145,12 +148,21 @@ class Plan(google.protobuf.message.Message):
     queue_tensor_bytes: builtins.int
     arm: builtins.str
     """A pattern: the sites that get a gated tap when a graph is traced. Absent: the device's default."""
+    from_step: builtins.int
+    """The rest is for one run, and may change while the hash does not.
+
+    The step at which all ranks switch to this plan. Absent: the next one.
+    """
     @property
     def probes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Probe]: ...
     @property
     def explain(self) -> global___Explain: ...
     @property
     def graphs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Graph]: ...
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Rule]: ...
+    @property
+    def firings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Firing]: ...
     def __init__(
         self,
         *,
@@ -162,12 +174,121 @@ class Plan(google.protobuf.message.Message):
         explain: global___Explain | None = ...,
         arm: builtins.str | None = ...,
         graphs: collections.abc.Iterable[global___Graph] | None = ...,
+        rules: collections.abc.Iterable[global___Rule] | None = ...,
+        from_step: builtins.int | None = ...,
+        firings: collections.abc.Iterable[global___Firing] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_arm", b"_arm", "arm", b"arm", "explain", b"explain"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_arm", b"_arm", "arm", b"arm", "explain", b"explain", "graphs", b"graphs", "hash", b"hash", "probes", b"probes", "queue_row_bytes", b"queue_row_bytes", "queue_tensor_bytes", b"queue_tensor_bytes", "step_source", b"step_source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_arm", b"_arm", "_from_step", b"_from_step", "arm", b"arm", "explain", b"explain", "from_step", b"from_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_arm", b"_arm", "_from_step", b"_from_step", "arm", b"arm", "explain", b"explain", "firings", b"firings", "from_step", b"from_step", "graphs", b"graphs", "hash", b"hash", "probes", b"probes", "queue_row_bytes", b"queue_row_bytes", "queue_tensor_bytes", b"queue_tensor_bytes", "rules", b"rules", "step_source", b"step_source"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_arm", b"_arm"]) -> typing.Literal["arm"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_from_step", b"_from_step"]) -> typing.Literal["from_step"] | None: ...
 
 global___Plan = Plan
+
+@typing.final
+class Rule(google.protobuf.message.Message):
+    """A process reports a firing as a row of "events" with kind "rule" and the rule's name as its cause."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WATCH_FIELD_NUMBER: builtins.int
+    WHEN_FIELD_NUMBER: builtins.int
+    THEN_FIELD_NUMBER: builtins.int
+    LOOKBACK_FIELD_NUMBER: builtins.int
+    COOLDOWN_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    HOLD_BYTES_FIELD_NUMBER: builtins.int
+    ENABLE_FIELD_NUMBER: builtins.int
+    STAT_FIELD_NUMBER: builtins.int
+    ABOVE_FIELD_NUMBER: builtins.int
+    BELOW_FIELD_NUMBER: builtins.int
+    FACTOR_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    STOP_SECONDS_FIELD_NUMBER: builtins.int
+    when: builtins.str
+    lookback: builtins.int
+    cooldown: builtins.int
+    limit: builtins.int
+    hold_bytes: builtins.int
+    enable: builtins.str
+    stat: builtins.str
+    above: builtins.float
+    below: builtins.float
+    factor: builtins.float
+    window: builtins.int
+    count: builtins.int
+    after_seconds: builtins.float
+    stop_seconds: builtins.float
+    @property
+    def watch(self) -> global___Probe:
+        """The rule's name, and what it watches; it has no actions."""
+
+    @property
+    def then(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        watch: global___Probe | None = ...,
+        when: builtins.str = ...,
+        then: collections.abc.Iterable[builtins.str] | None = ...,
+        lookback: builtins.int = ...,
+        cooldown: builtins.int = ...,
+        limit: builtins.int = ...,
+        hold_bytes: builtins.int = ...,
+        enable: builtins.str = ...,
+        stat: builtins.str = ...,
+        above: builtins.float | None = ...,
+        below: builtins.float | None = ...,
+        factor: builtins.float = ...,
+        window: builtins.int = ...,
+        count: builtins.int = ...,
+        after_seconds: builtins.float = ...,
+        stop_seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_above", b"_above", "_below", b"_below", "above", b"above", "below", b"below", "watch", b"watch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_above", b"_above", "_below", b"_below", "above", b"above", "after_seconds", b"after_seconds", "below", b"below", "cooldown", b"cooldown", "count", b"count", "enable", b"enable", "factor", b"factor", "hold_bytes", b"hold_bytes", "limit", b"limit", "lookback", b"lookback", "stat", b"stat", "stop_seconds", b"stop_seconds", "then", b"then", "watch", b"watch", "when", b"when", "window", b"window"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_above", b"_above"]) -> typing.Literal["above"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_below", b"_below"]) -> typing.Literal["below"] | None: ...
+
+global___Rule = Rule
+
+@typing.final
+class Firing(google.protobuf.message.Message):
+    """A rule has fired somewhere in the run. From `from_step`, every rank carries out its "enable" and
+    "stop", and for a rule that the agent judges, its "dump" of `site`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RULE_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    FROM_STEP_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    rule: builtins.str
+    step: builtins.int
+    """The step that was judged. With the rule, it tells one firing from another."""
+    from_step: builtins.int
+    site: builtins.str
+    message: builtins.str
+    def __init__(
+        self,
+        *,
+        rule: builtins.str = ...,
+        step: builtins.int = ...,
+        from_step: builtins.int = ...,
+        site: builtins.str = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["from_step", b"from_step", "message", b"message", "rule", b"rule", "site", b"site", "step", b"step"]) -> None: ...
+
+global___Firing = Firing
 
 @typing.final
 class Explain(google.protobuf.message.Message):
@@ -591,6 +712,9 @@ class Report(google.protobuf.message.Message):
     RECORDS_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     QUEUED_BYTES_FIELD_NUMBER: builtins.int
+    RULES_FIELD_NUMBER: builtins.int
+    MISSED_STEP_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
     step: builtins.int
     step_source: builtins.str
     plan: builtins.str
@@ -602,6 +726,10 @@ class Report(google.protobuf.message.Message):
     records: builtins.int
     dropped: builtins.int
     queued_bytes: builtins.int
+    missed_step: builtins.int
+    """Set if the plan in force came too late for the step that it was meant for."""
+    world_size: builtins.int
+    """How many ranks the run has; 0 if the process cannot tell."""
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -612,6 +740,10 @@ class Report(google.protobuf.message.Message):
 
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProbeReport]:
+        """For a rule, `fired` counts its firings."""
+
     def __init__(
         self,
         *,
@@ -628,9 +760,13 @@ class Report(google.protobuf.message.Message):
         records: builtins.int = ...,
         dropped: builtins.int = ...,
         queued_bytes: builtins.int = ...,
+        rules: collections.abc.Iterable[global___ProbeReport] | None = ...,
+        missed_step: builtins.int | None = ...,
+        world_size: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["identity", b"identity"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "step", b"step", "step_source", b"step_source"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "identity", b"identity", "missed_step", b"missed_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "missed_step", b"missed_step", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "rules", b"rules", "step", b"step", "step_source", b"step_source", "world_size", b"world_size"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_missed_step", b"_missed_step"]) -> typing.Literal["missed_step"] | None: ...
 
 global___Report = Report
 

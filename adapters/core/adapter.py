@@ -33,6 +33,10 @@ class Adapter:
         """What to enter for the duration of `adapters.scope`."""
         return None
 
+    def name(self, site: Site) -> AbstractContextManager[object] | None:
+        """What to enter while a site of a framework that this one builds on is being named."""
+        return None
+
     def fetch(self, tensor: Any, deliver: Callable[[NDArray[Any]], None]) -> None:
         """Passes on a copy of a small tensor, now or later, without waiting for a device."""
 

@@ -1,6 +1,7 @@
 """Carries out actions: what an adapter has measured becomes rows, dumps, prints and callbacks."""
 
 import itertools
+import json
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -117,7 +118,7 @@ class Recorder:
         """Takes over `array`, a C-contiguous copy that nothing else may write to."""
         array.flags.writeable = False
         order = shot.order
-        row = ("dumps", *shot.stamp, shot.subject, shot.call)
+        row = ("dumps", *shot.stamp, shot.subject, shot.call, None)
         if order.dump and not self.outbox.put(row, tensor=(array, lease)):
             _count_drop(order.dump, QUEUE_FULL.format("rows"))
         if order.call:
@@ -156,9 +157,12 @@ class Recorder:
         graph: str | None = None,
         count: int = 1,
         duration_ns: int | None = None,
+        site: str | None = None,
+        details: Mapping[str, object] | None = None,
         stamp: Stamp | None = None,
     ) -> None:
-        self.row("events", kind, cause, message, frames, graph, count, duration_ns, stamp=stamp)
+        columns = kind, cause, message, frames, graph, count, duration_ns, site
+        self.row("events", *columns, None if details is None else json.dumps(details), stamp=stamp)
 
     def row(self, table: str, *columns: str | float | None, stamp: Stamp | None = None) -> None:
         """A row of any table that holds text, with its columns in the order of `TABLES`."""
@@ -167,7 +171,7 @@ class Recorder:
 
     def _loss_row(self, table: str, count: int) -> Row:
         message = f"{count} records for the table {table} were dropped; `status` says why"
-        return ("events", *self.stamp(), "dropped", table, message, None, None, count, None)
+        return ("events", *self.stamp(), "dropped", table, message, None, None, count, *[None] * 3)
 
     def _call(self, shot: Shot, array: NDArray[Any], extras: tuple[Any, ...], _: Lease) -> None:
         site, tensor, path, phase, *_rest = shot.subject

@@ -1,6 +1,6 @@
 """Carries out an order on one tensor, wherever it lives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from debug_agent.adapters.core import portable, switches
 from debug_agent.adapters.core.probes import Order
 from debug_agent.adapters.core.recorder import Shot
-from debug_agent.adapters.core.rows import Subject
+from debug_agent.adapters.core.rows import Shard, Subject
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.trees import leaves
 from debug_agent.adapters.torch import compat, tensors
 from debug_agent.adapters.torch.device import DeviceQueue, Transfer
+from debug_agent.adapters.torch.shards import local_part
 from debug_agent.protos.summary import HAS_CHECKSUM, MEASURED, Summary, unmeasured
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -47,19 +48,27 @@ class Measurer:
     ) -> None:
         if compat.is_transformed(tensor):
             tensor = compat.untransformed(tensor)
-        opaque = False
-        if type(tensor) not in _PLAIN:
-            if isinstance(tensor, compat.FakeTensor) or nn.parameter.is_lazy(tensor):
-                return
-            opaque = compat.is_wrapper_subclass(tensor)
+        plain = type(tensor) in _PLAIN
+        if not plain and (isinstance(tensor, compat.FakeTensor) or nn.parameter.is_lazy(tensor)):
+            return
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             order.explain("it cannot measure inside a CUDA graph")
             return
-        dtype = tensor.dtype
-        subject = Subject(
-            site.name, kind, path, phase, tensors.DTYPE_NAMES[dtype], tensors.shape_of(tensor)
-        )
-        shot = self._recorder.shot(order, site, subject, call)
+        pieces = [(tensor, None)] if plain and tensor.is_cpu else self._pieces(tensor)
+        for piece, shard in pieces:
+            dtype, shape = tensors.DTYPE_NAMES[piece.dtype], tensors.shape_of(piece)
+            subject = Subject(site.name, kind, path, phase, dtype, shape, shard)
+            self._measure(self._recorder.shot(order, site, subject, call), piece, extras)
+
+    def _pieces(self, tensor: Tensor) -> Sequence[tuple[Tensor, Shard | None]]:
+        if (part := local_part(tensor)) is not None:
+            return [part]
+        split = getattr(self._queue(tensor.device), "pieces", None)
+        return [(tensor, None)] if split is None else list(split(tensor))
+
+    def _measure(self, shot: Shot, tensor: Tensor, extras: tuple[Any, ...]) -> None:
+        order, site, dtype = shot.order, shot.site, tensor.dtype
+        opaque = type(tensor) not in _PLAIN and compat.is_wrapper_subclass(tensor)
         readable = not opaque and tensors.has_values(tensor)
         if order.needs_summary:
             if not readable or dtype not in tensors.KERNEL_CODES:

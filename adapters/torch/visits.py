@@ -1,6 +1,7 @@
 """One visit to a site, be it a module, an op or `inspect`: its number, tensors, span and range."""
 
 import time
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -75,17 +76,20 @@ class Range:
     def __init__(self, runtime: Runtime, site: Site, watch: Watch, phase: str) -> None:
         self._recorder, self._site, self._phase = runtime.recorder, site, phase
         self._traced = watch.trace
-        self._named = torch.profiler.record_function(site.name) if watch.name else None
+        self._named = ExitStack() if watch.name else None
         if self._named is not None:
             self._recorder.count(watch.name)
             with compat.unobserved():
-                self._named.__enter__()
+                self._named.enter_context(torch.profiler.record_function(site.name))
+            for adapter in runtime.frameworks.adapters.values():
+                if (context := adapter.name(site)) is not None:
+                    self._named.enter_context(context)
         self._start, self._began = self._recorder.stamp(), time.perf_counter_ns()
 
     def close(self) -> None:
         duration = time.perf_counter_ns() - self._began
         if self._named is not None:
             with compat.unobserved():
-                self._named.__exit__(None, None, None)
+                self._named.close()
         if self._traced:
             self._recorder.span(self._traced, self._site, self._phase, self._start, duration)

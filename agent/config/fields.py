@@ -22,10 +22,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-def suggest(word: str, valid: Iterable[str]) -> str:
+def suggest(wrong: str, valid: Iterable[str]) -> str:
     """The remedy for a word that is not among the valid ones."""
     choices = list(valid)
-    if nearest := difflib.get_close_matches(word[:100].lower(), choices, n=1, cutoff=0.5):
+    if nearest := difflib.get_close_matches(wrong[:100].lower(), choices, n=1, cutoff=0.5):
         return f"did you mean {nearest[0]!r}?"
     return f"use one of {', '.join(choices)}"
 
@@ -54,6 +54,18 @@ def words(*valid: str) -> PlainValidator:
     return PlainValidator(parse, json_schema_input_type=Annotated[Any, schema])
 
 
+def word(*valid: str) -> PlainValidator:
+    """Exactly one of `valid`, in any letter case."""
+
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in valid:
+            raise ValueError(f"{value!r} is not known; {suggest(str(value), valid)}")
+        return value.strip().lower()
+
+    schema = Field(json_schema_extra={"enum": list(valid)})
+    return PlainValidator(parse, json_schema_input_type=Annotated[str, schema])
+
+
 def _patterns(compile_all: Callable[[Sequence[str]], str]) -> PlainValidator:
     def parse(value: object) -> tuple[str, ...]:
         compile_all(patterns := strings(value))
@@ -68,8 +80,9 @@ def _sources(value: object) -> tuple[units.SourceLines, ...]:
 
 Name = Annotated[StrictStr, StringConstraints(min_length=1, max_length=MAX_NAME_CHARS)]
 Count = Annotated[int, Field(ge=1, le=units.LARGEST)]
-SitePatterns = Annotated[tuple[str, ...], _patterns(globs.site_regex)]
-FlatPatterns = Annotated[tuple[str, ...], _patterns(globs.flat_regex)]
+AS_LIST = PlainSerializer(list)
+SitePatterns = Annotated[tuple[str, ...], _patterns(globs.site_regex), AS_LIST]
+FlatPatterns = Annotated[tuple[str, ...], _patterns(globs.flat_regex), AS_LIST]
 Size = Annotated[
     int,
     PlainValidator(units.parse_size, json_schema_input_type=str | int),

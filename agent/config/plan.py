@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from debug_agent.agent.config import globs, schema
 from debug_agent.agent.config.loader import Loaded
+from debug_agent.agent.config.rules import Rule
+from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
 from debug_agent.agent.errors import ConfigError
 from debug_agent.protos import wire_pb2 as wire
@@ -24,6 +26,7 @@ class Planner:
         plan = wire.Plan(
             hash=loaded.hash,
             probes=[_probe(name, probe, start) for (name, probe), start in since.items()],
+            rules=[_rule(name, rule) for name, rule in config.rule.items()],
             step_source=config.step.source,
             queue_row_bytes=config.queue.rows,
             queue_tensor_bytes=config.queue.tensors,
@@ -41,7 +44,7 @@ def _ranges(spans: Iterable[Span]) -> list[wire.Range]:
     return [wire.Range(first=first, last=last) for first, last in spans]
 
 
-def _selector(selection: schema.Selection) -> wire.Selector:
+def _selector(selection: Selection) -> wire.Selector:
     return wire.Selector(
         match=globs.site_regex(selection.match),
         exclude=globs.site_regex(selection.exclude),
@@ -51,22 +54,52 @@ def _selector(selection: schema.Selection) -> wire.Selector:
     )
 
 
-def _probe(name: str, probe: schema.Probe, since: float) -> wire.Probe:
+def _watching(name: str, selection: Selection, tensors: Iterable[str]) -> wire.Probe:
+    files = (source.file for source in selection.source)
     return wire.Probe(
         name=name,
-        selector=_selector(probe),
-        patterns=[*probe.match, *probe.type, *probe.op, *(s.file for s in probe.source)],
+        selector=_selector(selection),
+        patterns=[*selection.match, *selection.type, *selection.op, *files],
+        tensors=tensors,
+        ranks=_ranges(selection.ranks),
+        steps=_ranges(selection.steps),
+        every=selection.every,
+        runs=globs.flat_regex(selection.runs),
+        enabled=selection.enabled,
+    )
+
+
+def _probe(name: str, probe: schema.Probe, since: float) -> wire.Probe:
+    message = wire.Probe(
         actions=probe.actions,
-        tensors=probe.tensors,
-        ranks=_ranges(probe.ranks),
-        steps=_ranges(probe.steps),
-        every=probe.every,
-        runs=globs.flat_regex(probe.runs),
-        enabled=probe.enabled,
         limit=probe.limit,
         expires_at=None if probe.expires is None else since + probe.expires,
         max_bytes=probe.max_bytes,
         callback=probe.callback or "",
+    )
+    message.MergeFrom(_watching(name, probe, probe.tensors))
+    return message
+
+
+def _rule(name: str, rule: Rule) -> wire.Rule:
+    """The webhook's URL stays in the agent."""
+    return wire.Rule(
+        watch=_watching(name, rule, rule.tensors or ()),
+        when=rule.when,
+        then=rule.then,
+        lookback=rule.lookback,
+        cooldown=rule.cooldown,
+        limit=rule.limit,
+        hold_bytes=rule.hold_bytes,
+        enable=rule.enable or "",
+        stat=rule.stat or "",
+        above=rule.above,
+        below=rule.below,
+        factor=rule.factor or 0,
+        window=rule.window or 0,
+        count=rule.count or 0,
+        after_seconds=rule.after or 0,
+        stop_seconds=rule.stop_within,
     )
 
 

@@ -3,20 +3,22 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from debug_agent.agent.config.fields import (
+    AS_LIST,
     Count,
     Duration,
-    FlatPatterns,
     Name,
     Ranges,
     Section,
     SitePatterns,
     Size,
-    Sources,
+    suggest,
     words,
 )
+from debug_agent.agent.config.rules import Rule
+from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
 from debug_agent.protos.words import ACTIONS, STEP_SOURCES, TENSORS
 
@@ -42,31 +44,9 @@ class Step(Section):
         return source.lower() if source.lower() in ("auto", *STEP_SOURCES) else source
 
 
-class Selection(Section):
-    """The keys that choose sites."""
-
-    match: SitePatterns = ()
-    exclude: SitePatterns = ()
-    type: FlatPatterns = ()
-    op: FlatPatterns = ()
-    source: Sources = ()
-
-    @field_validator("match", "type", "op", "source")
-    @classmethod
-    def _not_empty(cls, patterns: tuple[object, ...]) -> tuple[object, ...]:
-        if not patterns:
-            raise ValueError("an empty list matches nothing; add a pattern, or remove the key")
-        return patterns
-
-
 class Probe(Selection):
-    actions: Annotated[tuple[str, ...], words(*ACTIONS)] = ("stats",)
-    tensors: Annotated[tuple[str, ...], words(*TENSORS)] = ("output",)
-    ranks: Ranges = ()
-    steps: Ranges = ()
-    every: Count = 1
-    runs: FlatPatterns = ()
-    enabled: bool = True
+    actions: Annotated[tuple[str, ...], words(*ACTIONS), AS_LIST] = ("stats",)
+    tensors: Annotated[tuple[str, ...], words(*TENSORS), AS_LIST] = ("output",)
     limit: Count | None = None
     expires: Duration | None = None
     max_bytes: Size | None = None
@@ -122,6 +102,19 @@ class Config(Section):
     queue: Queue = Queue()
     step: Step = Step()
     probe: dict[Name, Probe] = Field(default={}, max_length=MAX_PROBES)
+    rule: dict[Name, Rule] = Field(default={}, max_length=MAX_PROBES)
     explain: Explain = Explain()
     compile: Compile = Compile()
     graph: dict[Name, Graph] = Field(default={})
+
+    @field_validator("rule")
+    @classmethod
+    def _enabled_probes_exist(cls, rules: dict[str, Rule], info: ValidationInfo) -> dict[str, Rule]:
+        probes = info.data.get("probe")  # absent if it has errors of its own
+        for name, rule in rules.items():
+            if probes is not None and rule.enable is not None and rule.enable not in probes:
+                remedy = suggest(rule.enable, probes) if probes else "add it, with enabled = false"
+                raise ValueError(
+                    f"{name} enables a probe {rule.enable!r} that is not here; {remedy}"
+                )
+        return rules

@@ -34,7 +34,7 @@ def decode_batch(batch: wire.Batch, constants: Mapping[str, object]) -> dict[str
     for table in batch.tables:
         if table.name in tables or table.rows > MAX_ROWS:
             raise BadMessage(f"the table {table.name} comes twice, or has over {MAX_ROWS} rows")
-        if table.name in TABLES and table.rows:
+        if table.name in SCHEMAS and table.rows:
             tables[table.name] = _decode_table(table, constants)
     return tables
 

@@ -31,7 +31,7 @@ _OWN = {
         **dict.fromkeys(["min", "max", "mean", "std", "l2"], _FLOAT),
         "checksum": _TEXT,
     },
-    "dumps": {"id": _TEXT, **_SUBJECT, "file": _TEXT},
+    "dumps": {"id": _TEXT, **_SUBJECT, "file": _TEXT, "rule": _TEXT},
     "spans": {
         "site": _TEXT,
         "phase": _TEXT,
@@ -43,6 +43,8 @@ _OWN = {
         **dict.fromkeys(["kind", "cause", "message", "frames", "graph"], _TEXT),
         "count": _INT,
         "duration_ns": _INT,
+        "site": _TEXT,
+        "details": _TEXT,
     },
     "sites": dict.fromkeys(["site", "framework", "type", "source"], _TEXT),
     "notes": {"key": _TEXT, "number": _FLOAT, "text": _TEXT},

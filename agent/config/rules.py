@@ -1,0 +1,89 @@
+"""The keys of `[rule.NAME]`."""
+
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator, model_validator
+
+from debug_agent.agent.config.fields import (
+    AS_LIST,
+    Count,
+    Duration,
+    Name,
+    Ranges,
+    Size,
+    word,
+    words,
+)
+from debug_agent.agent.config.selection import Selection
+from debug_agent.protos.words import CONDITIONS, RESPONSES, STATISTICS, TENSORS
+
+MAX_STEPS_KEPT = 1000
+
+OWN_KEYS: dict[str, dict[str, Any]] = {
+    "nonfinite": {"tensors": ["output", "grad", "weight_grad", "weight"]},
+    "threshold": {"tensors": ["output"], "stat": "absmax", "above": None, "below": None},
+    "spike": {"tensors": ["output"], "stat": "absmax", "factor": 10, "window": 20},
+    "rank_drift": {"tensors": ["weight"], "tolerance": 0, "groups": None},
+    "stall": {"after": "5m"},
+    "recompiles": {"count": 5, "window": 20},
+}
+"""The keys that only some conditions have, with their defaults."""
+
+Number = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Rule(Selection):
+    when: Annotated[str, word(*CONDITIONS)]
+    then: Annotated[tuple[str, ...], words(*RESPONSES), AS_LIST] = ("log",)
+    tensors: Annotated[tuple[str, ...], words(*TENSORS), AS_LIST] | None = None
+    lookback: Annotated[int, Field(ge=0, le=MAX_STEPS_KEPT)] = 5
+    cooldown: Annotated[int, Field(ge=0, le=2**62)] = 100
+    limit: Count = 3
+    hold_bytes: Size = 256 << 20
+    enable: Name | None = None
+    webhook: Name | None = None
+    stop_within: Duration = 60.0
+    stat: Annotated[str, word(*STATISTICS)] | None = None
+    above: Number | None = None
+    below: Number | None = None
+    factor: Annotated[Number, Field(gt=1)] | None = None
+    window: Annotated[int, Field(ge=1, le=MAX_STEPS_KEPT)] | None = None
+    count: Count | None = None
+    after: Duration | None = None
+    tolerance: Annotated[Number, Field(ge=0)] | None = None
+    groups: list[Ranges] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_its_condition(cls, keys: object) -> object:
+        if (
+            not isinstance(keys, dict)
+            or (when := str(keys.get("when")).strip().lower()) not in OWN_KEYS
+        ):
+            return keys
+        for key in keys:
+            owners = [condition for condition, own in OWN_KEYS.items() if key in own]
+            if owners and when not in owners:
+                raise ValueError(f"{key} is for {' or '.join(owners)}, not for {when}; remove it")
+        return OWN_KEYS[when] | keys
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_a_web_address(cls, url: str) -> str:
+        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+            raise ValueError("it must start with http:// or https:// and a host")
+        return url
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.when == "threshold" and self.above is None and self.below is None:
+            raise ValueError("a threshold needs above, below or both")
+        if "dump" in self.then and self.tensors is None:
+            raise ValueError(f'{self.when} has no tensor to dump; use "enable" with a probe')
+        for response, value in (("enable", self.enable), ("webhook", self.webhook)):
+            if response in self.then and value is None:
+                raise ValueError(f'then has "{response}", so it needs the key {response} too')
+            if response not in self.then and value is not None:
+                raise ValueError(f'its key {response} would do nothing; add "{response}" to then')
+        return self

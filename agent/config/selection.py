@@ -1,0 +1,34 @@
+"""What probes and rules have in common."""
+
+from pydantic import field_validator
+
+from debug_agent.agent.config.fields import (
+    Count,
+    FlatPatterns,
+    Ranges,
+    Section,
+    SitePatterns,
+    Sources,
+)
+
+
+class Selection(Section):
+    """The keys that choose sites, and when they are watched."""
+
+    match: SitePatterns = ()
+    exclude: SitePatterns = ()
+    type: FlatPatterns = ()
+    op: FlatPatterns = ()
+    source: Sources = ()
+    ranks: Ranges = ()
+    steps: Ranges = ()
+    every: Count = 1
+    runs: FlatPatterns = ()
+    enabled: bool = True
+
+    @field_validator("match", "type", "op", "source")
+    @classmethod
+    def _not_empty(cls, patterns: tuple[object, ...]) -> tuple[object, ...]:
+        if not patterns:
+            raise ValueError("an empty list matches nothing; add a pattern, or remove the key")
+        return patterns
