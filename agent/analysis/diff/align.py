@@ -74,4 +74,4 @@ def align(
             numbered = [slot._asdict() | {"slot": number} for number, slot in enumerate(slots)]
             connection.register(name, table)
             connection.register(f"slots_{name}", pa.Table.from_pylist(numbered))
-        return connection.execute(_JOIN, parameters).to_arrow_table()
+        return connection.sql(_JOIN, params=parameters).to_arrow_table()

@@ -43,8 +43,8 @@ class Selection:
 def diff(
     a: Side,
     b: Side,
-    selection: Selection = Selection(),  # noqa: B008  (frozen)
-    tolerances: Tolerances = Tolerances(),  # noqa: B008
+    selection: Selection = Selection(),
+    tolerances: Tolerances | None = None,
     *,
     renamings: Sequence[str] = (),
     any_layout: bool = False,
@@ -91,7 +91,7 @@ def diff(
     steps = _common("step", a, b, steps_a, steps_b, shift.step, selection.steps, result)
     ranks = _common("rank", a, b, ranks_a, ranks_b, shift.rank, selection.ranks, result)
 
-    walk = Walk(Judge(a, b, tolerances, any_layout), result, context, progress)
+    walk = Walk(Judge(a, b, tolerances or Tolerances(), any_layout), result, context, progress)
     for window in windows({n: max(steps_a[n], steps_b[n + shift.step]) for n in steps}):
         progress(f"reading steps {window[0]} to {window[-1]}, of {steps[0]} to {steps[-1]}")
         rows_a = a.tensors(window[0], window[-1])

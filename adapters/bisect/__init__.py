@@ -1,0 +1,7 @@
+"""`bisect`: finds the op of an exported program that a backend gets wrong. `program` runs it
+eagerly, `pieces` cuts it up, `trials` runs pieces on one of the `backends`, and `search` leads."""
+
+from debug_agent.adapters.bisect.entry import bisect
+from debug_agent.adapters.bisect.results import BisectError, Finding, Op, Report
+
+__all__ = ["BisectError", "Finding", "Op", "Report", "bisect"]

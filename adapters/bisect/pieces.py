@@ -1,0 +1,95 @@
+"""Cuts some ops out of a program, as a module that takes the reference's values as its inputs."""
+
+import operator
+from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from debug_agent.adapters.bisect.program import Program, producer
+
+
+class Piece:
+    """With `apart`, no op reads another's result: one compile then tries each of them alone."""
+
+    def __init__(
+        self,
+        program: Program,
+        ops: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        *,
+        apart: bool = False,
+    ) -> None:
+        self.ops, self.outputs = list(ops), list(outputs)
+        self._program = program
+        inside = set() if apart else set(ops)
+        is_tensor = {
+            n: isinstance(program.values[n], Tensor) for op in ops for n in op.all_input_nodes
+        }
+        outside = [n for n, tensor in is_tensor.items() if not tensor or producer(n) not in inside]
+        self.sources = [n for n in outside if is_tensor[n] and n.name not in program.weights]
+        """The program's node for each input."""
+        root, graph = nn.Module(), fx.Graph()
+        known: dict[fx.Node, Any] = {n: graph.placeholder(f"in_{n.name}") for n in self.sources}
+        for node in (node for node in outside if node not in known):
+            known[node] = value = program.values[node]
+            if isinstance(value, Tensor):  # a backend may fold or repack a weight, but no input
+                root.register_buffer(node.name, value.detach())
+            elif isinstance(value, nn.Module):  # a branch of `cond`, say
+                root.add_module(node.name, value)
+            if isinstance(value, Tensor | nn.Module):
+                known[node] = graph.get_attr(node.name)
+        made: dict[fx.Node, fx.Node] = {}
+
+        def copy(node: fx.Node, read: Callable[[fx.Node], Any]) -> None:
+            made[node] = graph.node_copy(node, read)
+            for stale in ("val", "tensor_meta", "unbacked_bindings"):  # they hold symbolic sizes
+                made[node].meta.pop(stale, None)
+            if not apart:
+                known.setdefault(node, made[node])
+            for item in node.users:
+                if item.target is operator.getitem and program.results(item):
+                    copy(item, made.__getitem__)
+
+        for op in ops:
+            copy(op, known.__getitem__)
+        graph.output(tuple(made[node] for node in outputs))
+        self.module = fx.GraphModule(root, graph)
+
+    def fresh_module(self) -> fx.GraphModule:
+        """A copy that shares the weights, since a backend may rewrite the graph that it gets."""
+        return fx.GraphModule(self.module, deepcopy(self.module.graph))
+
+    def inputs(self) -> list[Tensor]:
+        """Fresh copies, which a backend may overwrite."""
+        return [_copy(self._program.values[node]) for node in self.sources]
+
+
+def live_results(program: Program, ops: Collection[fx.Node]) -> list[fx.Node]:
+    """What the rest of the program reads of these ops. Any further output could undo a fusion."""
+    inside = set(ops)
+    return [
+        result
+        for op in ops
+        for result in program.results(op)
+        if any(user not in inside and _reads_values(user) for user in result.users)
+    ]
+
+
+def needed_for(outputs: Collection[fx.Node], ops: Sequence[fx.Node]) -> list[fx.Node]:
+    wanted = set(map(producer, outputs))
+    for op in reversed(ops):
+        if op in wanted:
+            wanted.update(map(producer, op.all_input_nodes))
+    return [op for op in ops if op in wanted]
+
+
+def _reads_values(user: fx.Node) -> bool:
+    return not str(user.target).startswith(("aten.sym_", "aten._assert_tensor_metadata"))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides where it has no gaps or overlaps, since they choose the kernel."""
+    copy = tensor.detach().clone()
+    return copy if copy.stride() == tensor.stride() else copy.contiguous()

@@ -1,0 +1,96 @@
+"""An exported program without mutation, and the value that eager PyTorch gives each node."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from debug_agent.adapters.bisect import compat
+from debug_agent.adapters.bisect.results import BisectError, Op, summary_of
+from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.torch.graphs.origins import origin_of
+
+_UNINITIALIZED = {
+    f"aten.{name}"
+    for name in ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty")
+}
+
+
+class Program:
+    """An op is a call that gives tensors. Sizes and other Python values count as constants."""
+
+    def __init__(
+        self, exported: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        try:
+            # Only without in-place ops is a node's value the same for all who read it.
+            exported = exported.run_decompositions({})
+            reference = _Reference(exported.graph_module)
+            with torch.random.fork_rng(devices=[]):
+                reference.run(*compat.placeholder_values(exported, args, kwargs))
+        except Exception as error:
+            raise BisectError(
+                f"the program does not run eagerly on these inputs: {summary_of(error)}"
+            ) from error
+        graph, specs = exported.graph, exported.graph_signature.input_specs
+        self.values: Mapping[fx.Node, Any] = reference.env
+        self.random = reference.random
+        """Ops that no backend could repeat. Their results count as inputs."""
+        self.weights = {spec.arg.name for spec in specs if spec.kind != InputKind.USER_INPUT}
+        self.is_dynamic = bool(exported.range_constraints)
+        self.ops = [
+            node
+            for node in graph.nodes
+            if node.op == "call_function"
+            and node.target is not operator.getitem
+            and node not in self.random
+            and _name(node) not in _UNINITIALIZED
+            and self.results(node)
+        ]
+
+    def results(self, op: fx.Node) -> list[fx.Node]:
+        """The nodes of an op's tensors. Those that nothing reads may hold anything."""
+        if isinstance(self.values[op], Tensor):
+            return [op] if op.users else []
+        items = (user for user in op.users if user.target is operator.getitem)
+        return [result for item in items for result in self.results(item)]
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The op that a value comes from."""
+    return producer(node.all_input_nodes[0]) if node.target is operator.getitem else node
+
+
+def describe(op: fx.Node, own: float | None = None, total: float | None = None) -> Op:
+    origin = origin_of(op)
+    return Op(op.name, _name(op), origin.module, origin.module_type, origin.source, own, total)
+
+
+def _name(op: fx.Node) -> str:
+    packet = getattr(op.target, "overloadpacket", None)
+    return str(packet or getattr(op.target, "__name__", op.target))
+
+
+class _Reference(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.random: list[fx.Node] = []
+
+    def run_node(self, n: fx.Node) -> Any:
+        # Attention has the tag too, and draws nothing without dropout.
+        may_draw = torch.Tag.nondeterministic_seeded in getattr(n.target, "tags", ())
+        before = self._generators(n) if may_draw else []
+        value = super().run_node(n)
+        if may_draw and not all(map(torch.equal, before, self._generators(n))):
+            self.random.append(n)
+        return value.zero_() if _name(n) in _UNINITIALIZED else value
+
+    @staticmethod
+    def _generators(node: fx.Node) -> list[Tensor]:
+        devices = [tensor.device for _, tensor in leaves(node.meta.get("val"), Tensor)]
+        others = [torch.get_device_module(d).get_rng_state(d) for d in devices if d.type != "cpu"]
+        return [torch.get_rng_state(), *others]

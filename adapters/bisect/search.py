@@ -1,0 +1,124 @@
+"""Finds the smallest piece that the backend gets wrong, in few compiles."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from torch import fx
+
+from debug_agent.adapters.bisect.pieces import live_results, needed_for
+from debug_agent.adapters.bisect.program import describe, producer
+from debug_agent.adapters.bisect.results import Kind, Op
+from debug_agent.adapters.bisect.trials import Trial, Trials
+
+BATCH = 64
+"""Ops that are tried alone in one compile."""
+MOST_TO_THIN = 12
+"""Up to this many suspects, it is worth a compile each to see which can be left out."""
+
+Ops = Sequence[fx.Node]
+
+
+class Search:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._program = program = trials.program
+        self._own_errors: dict[fx.Node, float] = {}
+        self.untried: dict[fx.Node, str] = {}
+        """Ops that the backend runs in the whole program, and refuses alone."""
+        self.whole = trials.run(
+            "the whole program", program.ops, live_results(program, program.ops)
+        )
+
+    def find(self) -> tuple[Kind, Trial] | None:
+        """Every op is tried even if the outputs agree: other inputs may let its error through."""
+        ops = self._program.ops
+        for start in range(0, len(ops), BATCH):
+            for op in self._suspects(ops[start : start + BATCH]):
+                alone = self._apart([op], f"{op.name} alone")
+                if alone.wrong:
+                    return "own", alone
+                if alone.raised and self.whole.raised:
+                    return "raises", alone
+                if alone.raised:
+                    self.untried[op] = alone.raised
+        if self.whole.raised:
+            return "raises", self._shrink(self.whole, lambda trial: bool(trial.raised))
+        if not self.whole.wrong:
+            return None
+        smallest = self._shrink(self.whole, lambda trial: bool(trial.wrong))
+        unfused = self._trials.run_unfused(smallest.piece)
+        return "accumulated" if unfused.wrong else "fused", smallest
+
+    def around(self, op: fx.Node, context: int) -> list[Op]:
+        """Its neighbours, each with its own error and with the inherited one added."""
+        ops = self._program.ops
+        at = ops.index(op)
+        near = ops[max(0, at - context) : at + context + 1]
+        if unseen := [other for other in near if other not in self._own_errors]:
+            self._apart(unseen, "the ops that follow, each alone")
+        outputs = self._results(near)
+        chained = self._trials.run("inherited errors", needed_for(outputs, ops), outputs)
+        totals = _errors(chained)
+        return [describe(other, self._own_errors.get(other), totals.get(other)) for other in near]
+
+    def describe(self, ops: Ops) -> list[Op]:
+        return [describe(op, self._own_errors.get(op)) for op in ops]
+
+    def _suspects(self, ops: Ops) -> Iterator[fx.Node]:
+        first, count = self._program.ops.index(ops[0]) + 1, len(self._program.ops)
+        trial = self._apart(ops, f"ops {first} to {first + len(ops) - 1} of {count}, each alone")
+        if not trial.raised:
+            yield from dict.fromkeys(map(producer, trial.wrong))
+        elif len(ops) == 1:
+            yield ops[0]
+        else:
+            yield from self._suspects(ops[: len(ops) // 2])
+            yield from self._suspects(ops[len(ops) // 2 :])
+
+    def _apart(self, ops: Ops, why: str) -> Trial:
+        trial = self._trials.run(why, ops, self._results(ops), apart=True)
+        self._own_errors |= _errors(trial)
+        return trial
+
+    def _results(self, ops: Ops) -> list[fx.Node]:
+        return [result for op in ops for result in self._program.results(op)]
+
+    def _shrink(self, best: Trial, fails: Callable[[Trial], bool]) -> Trial:
+        """`best` is always a piece that was seen to fail, however erratic the fault."""
+
+        def accept(ops: Ops, outputs: Ops | None = None) -> bool:
+            nonlocal best
+            if outputs is None:
+                outputs = live_results(self._program, ops)
+            else:
+                ops = needed_for(outputs, ops)
+                outputs = [node for node in outputs if producer(node) in ops]
+            trial = self._trials.run(f"narrowing down, with {len(ops)} ops together", ops, outputs)
+            best = trial if fails(trial) else best
+            return best is trial
+
+        ops = best.piece.ops
+        _fewest(len(ops), lambda count: accept(ops[:count]))
+        ops = best.piece.ops
+        _fewest(len(ops), lambda count: accept(ops[-count:]))
+        if best.wrong:
+            accept(best.piece.ops, best.wrong[:1])
+        if 2 < len(best.piece.ops) <= MOST_TO_THIN:
+            for op in best.piece.ops[1:-1]:
+                if op in best.piece.ops:
+                    accept([other for other in best.piece.ops if other != op], best.piece.outputs)
+        return best
+
+
+def _fewest(count: int, suffices: Callable[[int], bool]) -> None:
+    """Calls `suffices` along a binary search; it is known to hold for `count`, and not for 1."""
+    low = 1
+    while count - low > 1:
+        middle = (low + count) // 2
+        low, count = (low, middle) if suffices(middle) else (middle, count)
+
+
+def _errors(trial: Trial) -> dict[fx.Node, float]:
+    errors: dict[fx.Node, float] = {}
+    for node, gap in trial.gaps.items():
+        errors[producer(node)] = max(errors.get(producer(node), 0.0), gap.relative)
+    return errors

@@ -1,0 +1,106 @@
+"""Runs pieces on the backend and eagerly, and says which of their outputs are wrong."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, fx
+
+from debug_agent.adapters.bisect import rounding
+from debug_agent.adapters.bisect.backends import Compiler
+from debug_agent.adapters.bisect.gaps import Gap, Norms, Tolerances, measure
+from debug_agent.adapters.bisect.pieces import Piece
+from debug_agent.adapters.bisect.program import Program
+from debug_agent.adapters.bisect.results import summary_of
+
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    piece: Piece
+    gaps: dict[fx.Node, Gap] = field(default_factory=dict)
+    limits: dict[fx.Node, Norms] = field(default_factory=dict)
+    raised: str = ""
+    excused: bool = False
+    """Whether an output passes only because rounding can explain its error."""
+
+    @property
+    def wrong(self) -> list[fx.Node]:
+        return [node for node, gap in self.gaps.items() if gap.exceeds(self.limits[node])]
+
+
+class Trials:
+    def __init__(
+        self,
+        program: Program,
+        compiler: Compiler,
+        tolerances: Tolerances,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.program = program
+        self.compiles = 0
+        self._compiler = compiler
+        self._tolerances = tolerances
+        self._progress = progress
+        self._done: dict[object, Trial] = {}
+
+    def run(
+        self, why: str, ops: Sequence[fx.Node], outputs: Sequence[fx.Node], *, apart: bool = False
+    ) -> Trial:
+        key = tuple(ops), tuple(outputs), apart and len(ops) > 1
+        if key not in self._done:
+            piece = Piece(self.program, ops, outputs, apart=apart)
+            self._done[key] = self._judge(piece, why, lambda run: run(piece.inputs()))
+        return self._done[key]
+
+    def run_unfused(self, piece: Piece) -> Trial:
+        """Each op runs apart, but on what the backend made of the ops before it."""
+        results = [result for op in piece.ops for result in self.program.results(op)]
+        apart = Piece(self.program, piece.ops, results, apart=True)
+
+        def settle(run: Runner) -> list[Tensor]:
+            # After n rounds, the first n ops have had their final inputs.
+            values: dict[fx.Node, Tensor] = {}
+            for _ in piece.ops:
+                inputs = apart.inputs()
+                for node, tensor in zip(apart.sources, inputs, strict=True):
+                    if node in values:
+                        tensor.copy_(values[node])
+                values = dict(zip(results, run(inputs), strict=True))
+            return [values[node] for node in piece.outputs]
+
+        return self._judge(piece, "running the suspects unfused", settle, compiled=apart)
+
+    def _judge(
+        self,
+        piece: Piece,
+        why: str,
+        execute: Callable[[Runner], Sequence[Tensor]],
+        compiled: Piece | None = None,
+    ) -> Trial:
+        if not piece.outputs:
+            return Trial(piece)
+        self.compiles += 1
+        self._progress(f"compile {self.compiles}: {why}")
+        expected = piece.module(*piece.inputs())
+        compiled = compiled or piece
+        try:
+            function = self._compiler(compiled.fresh_module(), compiled.inputs())
+            actual = execute(lambda inputs: function(*inputs))
+            gaps = [measure(*pair) for pair in zip(expected, actual, strict=True)]
+        except Exception as error:  # noqa: BLE001  (a backend's crash is a result)
+            return Trial(piece, raised=summary_of(error))
+        limits = [
+            self._tolerances.limit(tensor.dtype, gap.size)
+            for tensor, gap in zip(expected, gaps, strict=True)
+        ]
+        beyond = sum(map(Gap.exceeds, gaps, limits))
+        if beyond and self._tolerances.rtol is None:
+            pairs = zip(limits, rounding.allowances(piece), strict=True)
+            limits = [Norms(*map(max, limit, allowance)) for limit, allowance in pairs]
+        return Trial(
+            piece,
+            dict(zip(piece.outputs, gaps, strict=True)),
+            dict(zip(piece.outputs, limits, strict=True)),
+            excused=sum(map(Gap.exceeds, gaps, limits)) < beyond,
+        )
