@@ -16,6 +16,9 @@ from debug_agent.protos.tables import MAX_NAME_CHARS
 
 T = TypeVar("T")
 
+_TRACED_CALLS = "debug_agent.adapters.torch.compiled.calls"
+"""Loaded once an attached program compiles with Dynamo."""
+
 
 class AttachError(RuntimeError):
     """`attach(required=True)` found no agent."""
@@ -72,6 +75,10 @@ def attach(
 
 def step(number: SupportsIndex | None = None) -> None:
     """Ends the current step. With `number`, says that this step starts now."""
+    if _is_traced():
+        if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
+            traced.step(number)
+        return
     starting = None if number is None else _natural(number, "a step number", below=2**62)
     if (runtime := _active()) is not None:
         with runtime.guard:
@@ -84,6 +91,10 @@ def inspect(value: T, name: str, *extras: Any) -> T:
     `extras` reach a callback as `record.extras`.
     """
     _check_name(name, "a site's name")
+    if _is_traced():
+        if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
+            traced.inspect(value, name, extras)
+        return value
     if (runtime := _active()) is None:
         return value
     with runtime.guard:
@@ -110,6 +121,10 @@ class scope(ContextDecorator):
         return type(self)(self._name)
 
     def __enter__(self) -> None:
+        if _is_traced():
+            if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
+                traced.enter_scope(self._name)
+            return
         if (runtime := _active()) is None:
             self._open.append(None)
             return
@@ -122,13 +137,20 @@ class scope(ContextDecorator):
             scopes.enter(runtime, self._name, line_of(frame), stack)
 
     def __exit__(self, *exception: object) -> None:
-        if (opened := self._open.pop()) is not None:
+        if _is_traced():
+            if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
+                traced.exit_scope()
+        elif (opened := self._open.pop()) is not None:
             with opened[0].guard:
                 opened[1].close()
 
 
 def note(**values: object) -> None:
     """Stores numbers, one-element tensors and short text with the current step."""
+    if _is_traced():
+        if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
+            traced.note(values)
+        return
     for key, value in values.items():
         check_note(key, value)
     if (runtime := _active()) is not None:
@@ -165,8 +187,14 @@ def detach() -> None:
     session.close()
 
 
+def _is_traced() -> bool:
+    """Whether Dynamo is reading the calling function, rather than Python running it."""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
 def _active() -> Runtime | None:
-    # torch.compile must not trace into the runtime.
+    # torch.export runs the model for real, but on tensors that have no values.
     compiler = sys.modules.get("torch.compiler")
     if compiler is not None and compiler.is_compiling():
         return None

@@ -14,6 +14,7 @@ from debug_agent.adapters.core.probes import Watch
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.compiled.support import CompileSupport
 from debug_agent.adapters.torch.measure import Measurer, can_fetch
 from debug_agent.adapters.torch.models import Models
 from debug_agent.adapters.torch.ops import Ops
@@ -37,6 +38,9 @@ class TorchAdapter(Adapter):
         self._parameters = Parameters(runtime, self._models, self.measurer)
         self._optimizers = Optimizers(runtime, self._parameters)
         self._outermost = Outermost(runtime, self._models, self._first_run)
+        self.compiled = CompileSupport(
+            runtime, self._models, self._visits, self.measurer, self._outermost
+        )
 
     def adopt(self, model: object, name: str) -> bool:
         if isinstance(model, nn.Module):
@@ -78,6 +82,7 @@ class TorchAdapter(Adapter):
     def rebind(self) -> None:
         self._models.scopes_track_ops = False
         self._models.fit_taps()
+        self.compiled.rebind()
 
     def begin_step(self) -> None:
         self._models.refresh()
@@ -88,10 +93,14 @@ class TorchAdapter(Adapter):
         self._parameters.end_step()
         self._optimizers.forget_interrupted_steps()
         self._outermost.rearm()
+        self.compiled.end_step()
         self.measurer.send()
 
     def flush(self) -> None:
         self.measurer.send()
+
+    def remarks(self) -> list[str]:
+        return self.compiled.remarks()
 
     def placement(self) -> Placement | None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -102,6 +111,7 @@ class TorchAdapter(Adapter):
         return torch.utils.data.get_worker_info() is not None
 
     def close(self) -> None:
+        self.compiled.close()
         self._outermost.close()
         self._optimizers.close()
         self._models.close()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,6 +22,10 @@ _graph_task = torch._C._current_graph_task_id
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _tracing_state = torch._C._get_tracing_state
 
+DYNAMO = "torch._dynamo"
+EXPORT = "torch.export._trace"
+
+_COMPILERS = ("torch._dynamo.", "torch._functorch._aot_autograd.")
 _WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
@@ -125,3 +129,37 @@ def default_store() -> Any:
 def plain_path(path: str) -> str:
     """A parameter's path without the segments that wrappers add."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPED_NAMES)
+
+
+def exporter() -> tuple[object, str]:
+    """The function that every `torch.export.export` calls, once `EXPORT` is imported."""
+    return sys.modules[EXPORT], "_export"
+
+
+def frame_converter() -> tuple[object, str]:
+    """The method to which Dynamo passes each frame that it has no graph for."""
+    return sys.modules[f"{DYNAMO}.convert_frame"].CatchErrorsWrapper, "__call__"
+
+
+def has_compiled() -> bool:
+    return bool(sys.modules[f"{DYNAMO}.convert_frame"].output_codes.seen)
+
+
+def leave_to_python(*, with_callees: bool) -> Any:
+    """The answer of `frame_converter` by which Dynamo never compiles a function."""
+    types = sys.modules[f"{DYNAMO}.types"]
+    skip = types.FrameAction.SKIP
+    strategy = types.FrameExecStrategy(skip, skip if with_callees else types.FrameAction.DEFAULT)
+    return types.ConvertFrameReturn(frame_exec_strategy=strategy)
+
+
+def runs_optimizer_hooks(code: CodeType) -> bool:
+    return code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper"
+
+
+def is_compilers_own(module: nn.Module) -> bool:
+    """Whether a module that is being called is a graph that a backend of torch.compile made."""
+    frame: FrameType | None = sys._getframe(1) if isinstance(module, torch.fx.GraphModule) else None
+    while frame is not None and not frame.f_globals.get("__name__", "").startswith(_COMPILERS):
+        frame = frame.f_back
+    return frame is not None

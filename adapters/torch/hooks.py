@@ -1,8 +1,9 @@
-"""Module hooks that stay out of copies, pickles and TorchScript."""
+"""Module hooks that stay out of copies, pickles, TorchScript and Dynamo's sight."""
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -46,6 +47,52 @@ class Hook:
                 if not attributes[_OURS]:
                     del attributes[_OURS], attributes["__reduce_ex__"], attributes["values"]
         self._tables = []
+
+
+class Hiding:
+    """Takes our hooks away while Dynamo traces, or it would guard on them and recompile.
+
+    Dynamo does not guard on an empty table. It does on one that holds the user's hooks, so there
+    ours must stay where it can see them.
+    """
+
+    def __init__(self, modules: Callable[[], list[nn.Module]]) -> None:
+        self.hides_global_hook = False
+        self._modules = modules
+        self._on_modules = False
+        self._hidden: list[tuple[dict[int, Any], dict[int, Any]]] = []
+
+    def hide(self, on_modules: bool) -> None:
+        self._on_modules = on_modules
+        self.hides_global_hook = has_only_ours(compat.global_pre_hooks)
+        tables = [compat.global_pre_hooks] if self.hides_global_hook else []
+        for module in self._modules() if on_modules else ():
+            own = compat.hook_tables(module)
+            if all(key in getattr(table, _OURS, ()) for table in own for key in table):
+                tables += own
+        for table in filter(None, tables):
+            self._hidden.append((table, dict(table.items())))
+            table.clear()
+
+    def show(self) -> None:
+        self.hides_global_hook = False
+        while self._hidden:
+            table, hooks = self._hidden.pop()
+            table.update(hooks)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For adding and removing hooks in the meantime."""
+        self.show()
+        try:
+            yield
+        finally:
+            self.hide(self._on_modules)
+
+
+def has_only_ours(global_hooks: dict[int, Any]) -> bool:
+    ours = f"{__package__}."
+    return all(str(getattr(h, "__module__", "")).startswith(ours) for h in global_hooks.values())
 
 
 def _theirs(reference: Callable[[], Any]) -> list[tuple[int, Any]]:

@@ -43,10 +43,13 @@ class Models:
         self.members: dict[int, Member] = {}
         """By the module's id, since a module may define `__eq__`. Parents come before children."""
         self.scopes_track_ops = False
+        self.naming = 0
+        """Rises whenever a module may have become another site."""
         self._runtime = runtime
         self._new_tap = new_tap
         self._models: list[Model] = []
         self._stale = False
+        self._by_type: dict[type, list[Member]] = {}
         self._registrations = nn.modules.module.register_module_module_registration_hook(
             self._child_registered
         )
@@ -69,6 +72,37 @@ class Models:
         trained = next(root.parameters(), None) is not None
         main = trained and all(model.name for model in others)
         self.adopt(root, "" if main else self._free_name(type(root).__name__), trained)
+
+    def knows(self, module: nn.Module) -> bool:
+        return id(compat.unwrap(module)) in self.members
+
+    def counterparts(self, module: nn.Module, holder: nn.Module) -> list[Site]:
+        """The site of `module`, and the sites at its place in each other module like `holder`."""
+        member, outer = self.members.get(id(module)), self.members.get(id(compat.unwrap(holder)))
+        if member is None or outer is None:
+            return [] if member is None else [member.tap.site]
+        if not self._by_type:
+            for known, instance in self.living_members():
+                self._by_type.setdefault(type(instance), []).append(known)
+
+        def path(inner: Member, top: Member) -> str | None:
+            name, start = inner.tap.site.name, top.tap.site.name
+            if inner is top or start == ROOT:
+                return "" if inner is top else name
+            return name[len(start) + 1 :] if name.startswith(f"{start}.") else None
+
+        wanted, kind, sites = path(member, outer), type(outer.module()), [member.tap.site]
+        if wanted is None or len(self._by_type.get(kind, ())) < 2:
+            return sites
+        for other in self._by_type.get(type(module), ()):
+            top: Member | None = other
+            while top is not None and not (
+                type(top.module()) is kind and path(other, top) == wanted
+            ):
+                top = top.parent
+            if top is not None:
+                sites.append(other.tap.site)
+        return sites
 
     def refresh(self) -> None:
         """Picks up modules that were added or replaced, such as by LoRA or a wrapper."""
@@ -109,6 +143,8 @@ class Models:
 
     def _name_all(self) -> None:
         before, self.members, self._stale = dict(self.members), {}, False
+        self.naming += 1
+        self._by_type.clear()
         for model in self._living():
             if (root := model.root()) is not None:
                 self._name(root, model.name, model, None, before)

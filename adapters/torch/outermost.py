@@ -43,6 +43,12 @@ class Outermost:
         if not self._runtime.closed:
             compat.global_pre_hooks[self._handle.id] = self._hook
 
+    def traced_call(self, member: Member) -> None:
+        """For a module that is the outermost one in a compiled graph, where no hook runs."""
+        module = member.module()
+        if module is not None and not self._inside and not compat.in_backward():
+            self._announce(member, module)
+
     def close(self) -> None:
         self._handle.remove()
         self._remove_leaving()
@@ -62,24 +68,14 @@ class Outermost:
         hooked = known and known.tap.before_hook
         models.refresh()
         if id(inner) not in models.members:
-            if not runtime.discovers:
+            if not runtime.discovers or compat.is_compilers_own(inner):
                 return
             runtime.wake()
             if runtime.closed:
                 return
             models.discover(inner)
         member = models.members[id(inner)]
-        model, root = member.model, member.model.root()
-        first = not model.has_run
-        model.has_run = True
-        if first and model.counts_steps and root is not None:
-            self._first_run(root)
-        if model.counts_steps and (
-            member.parent is None or next(inner.parameters(), None) is not None
-        ):
-            runtime.model_called(inner, member.tap.site.name)
-        else:
-            runtime.begin_step()
+        first = self._announce(member, inner)
         if runtime.closed or not hasattr(module.register_forward_hook, "__self__"):
             return
         self._locate(member)
@@ -91,6 +87,21 @@ class Outermost:
         if module is inner and member.tap.before_hook not in (None, hooked):
             # PyTorch listed this call's pre-hooks before that one was added.
             member.tap.before(module, args, compat.kwargs_of_running_call())
+
+    def _announce(self, member: Member, module: nn.Module) -> bool:
+        """Tells the runtime of an outermost call. Returns whether it is the model's first."""
+        model, root = member.model, member.model.root()
+        first = not model.has_run
+        model.has_run = True
+        if first and model.counts_steps and root is not None:
+            self._first_run(root)
+        if model.counts_steps and (
+            member.parent is None or next(module.parameters(), None) is not None
+        ):
+            self._runtime.model_called(module, member.tap.site.name)
+        else:
+            self._runtime.begin_step()
+        return first
 
     def _left(self, *_: Any) -> None:
         if is_compiling():

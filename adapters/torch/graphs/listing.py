@@ -16,6 +16,9 @@ from debug_agent.adapters.torch.graphs.traces import Frame, parse_frames
 
 MAX_ARGUMENT_CHARS = 200
 
+UNLISTED = "debug_agent_tap"
+"""The key in `node.meta` of our own taps, which are no part of the user's graph."""
+
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _CALLS = ("call_function", "call_method", "call_module")
 
@@ -35,7 +38,7 @@ def list_graph(module: fx.GraphModule, options: Options) -> str:
     counts: Counter[str] = Counter()
     for name, graph in _graphs(module):
         lines.append(f"graph {name}:" if name else "graph:")
-        for node in graph.nodes:
+        for node in _nodes(graph):
             spec = _spec_of(node) if options.show_spec else ""
             lines.append(f"  {_statement(node)}{spec and f'  # {spec}'}")
             if options.show_src:
@@ -51,7 +54,7 @@ def graph_hash(module: fx.GraphModule) -> str:
     """The same, in any process, for graphs with the same nodes, dtypes and shapes."""
     digest = hashlib.sha256()
     for _, graph in _graphs(module):
-        for node in graph.nodes:
+        for node in _nodes(graph):
             digest.update(f"{_statement(node)} {_spec_of(node)}\n".encode(errors="replace"))
     return digest.hexdigest()[:16]
 
@@ -61,6 +64,10 @@ def _graphs(module: fx.GraphModule) -> Iterator[tuple[str, fx.Graph]]:
     for name, inner in module.named_modules():
         if isinstance(inner, fx.GraphModule):
             yield name, inner.graph
+
+
+def _nodes(graph: fx.Graph) -> Iterator[fx.Node]:
+    return (node for node in graph.nodes if UNLISTED not in node.meta)
 
 
 def _statement(node: fx.Node) -> str:

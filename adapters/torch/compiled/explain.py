@@ -1,0 +1,101 @@
+"""`[explain] compilations` for Dynamo: why it compiled a function, and where it broke a graph."""
+
+import re
+import time
+import traceback
+from types import CodeType
+
+from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.torch.compiled import compat
+from debug_agent.adapters.torch.ops import LIBRARY
+
+MAX_MESSAGE_CHARS = 2000
+MAX_GUARDS = 8
+
+_CAUSES = (
+    (r"(size|stride|rank) mismatch|\.(size|stride)\(\)\[", "a shape changed"),
+    (r"dtype mismatch", "a dtype changed"),
+    (r"dispatch key set mismatch|device index mismatch", "a device or autocast changed"),
+    (r"requires_grad mismatch|grad_mode", "gradient mode changed"),
+    (r"\.training\b", "training mode changed"),
+    (r"GLOBAL_STATE", "a global setting changed"),
+    (r"_hooks\b", "a hook changed"),
+    (r"___check_type_id", "a type changed"),
+    (r"___check_obj_id", "an object was replaced"),
+    (r" == | is (not )?None", "a Python value changed"),
+)
+_RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*?)(?:_at_\d+)+")
+_ADVICE = re.compile(r"\s*(Hint:|Developer debug context:|For more details|from user code)")
+
+
+class Compilation:
+    """Of one frame. Dynamo may trace it several times, so its breaks are collected first."""
+
+    def __init__(self, runtime: Runtime, code: CodeType, ours: str | None) -> None:
+        self.graph = ""
+        self._explainer = runtime.explainer
+        self._code = code
+        self._ours = ours
+        self._known_failures = len(compat.failed_guards(code))
+        self._breaks: dict[tuple[str, ...], str] = {}
+        self._began = time.perf_counter_ns()
+
+    def broke(self, reason: str, stack: traceback.StackSummary) -> None:
+        own = [frame for frame in reversed(stack) if not LIBRARY.holds(frame.filename)]
+        frames = tuple(f"{f.filename}:{f.lineno} in {_plain(f.name)}" for f in own)
+        self._breaks.setdefault(frames or (self._definition(),), reason)
+
+    def finish(self, compiled: bool, error: BaseException | None) -> None:
+        duration = time.perf_counter_ns() - self._began
+        if (stack := getattr(error, "real_stack", None)) and not self._breaks:
+            self.broke(str(error), stack)
+        for frames, reason in self._breaks.items():
+            cause, message = _split(reason)
+            self._explainer.explain("graph_break", cause, message, frames)
+        failures = compat.failed_guards(self._code)[self._known_failures :]
+        if not (failures or (compiled and self.graph)):
+            return
+        name = _plain(self._code.co_name)
+        guards = [failure.partition(": ")[2].partition("\nUser stack")[0] for failure in failures]
+        if self._ours is not None:
+            cause, head = "probes changed", f"{name} was compiled again: {self._ours}"
+        elif not failures:
+            cause, head = "first call", f"torch.compile compiled {name}"
+        elif compiled:
+            cause, head = _cause(guards[0]), f"{name} was compiled again, as these guards failed:"
+        else:
+            cause, head = "not compiled again", f"{name} fits none of its {len(guards)} graphs:"
+        message = "\n".join([head, *guards[:MAX_GUARDS]])[:MAX_MESSAGE_CHARS]
+        callers = [
+            _plain_frame(frame) for frame in LIBRARY.frames() if "/contextlib.py:" not in frame
+        ]
+        frames = (self._definition(), *callers)
+        self._explainer.explain("compilation", cause, message, frames, self.graph, duration)
+
+    def _definition(self) -> str:
+        code = self._code
+        return f"{code.co_filename}:{code.co_firstlineno} in {_plain(code.co_name)}"
+
+
+def _cause(guard: str) -> str:
+    test = guard.partition("  # ")[0]
+    return next((cause for sign, cause in _CAUSES if re.search(sign, test)), "a guard failed")
+
+
+def _split(reason: str) -> tuple[str, str]:
+    """Dynamo's text has a title, an explanation and then general advice."""
+    lines = [line.strip() for line in reason.splitlines() if line.strip()]
+    start = next((i for i, line in enumerate(lines) if line.startswith("Explanation:")), 1)
+    end = next((i for i, line in enumerate(lines) if i > start and _ADVICE.match(line)), None)
+    message = "\n".join(lines[start:end]).removeprefix("Explanation: ")
+    return (lines[max(start - 1, 0)][:100] if lines else "unknown"), message[:MAX_MESSAGE_CHARS]
+
+
+def _plain(function: str) -> str:
+    """The user's name for the rest of a function, which Dynamo makes after a graph break."""
+    return found[1] if (found := _RESUMED.fullmatch(function)) else function
+
+
+def _plain_frame(frame: str) -> str:
+    place, separator, function = frame.rpartition(" in ")
+    return place + separator + _plain(function)

@@ -1,0 +1,113 @@
+"""Taps under the openxla backend. XLA cannot call back into Python, so the tensors of open taps
+become further outputs of the graph, and the taps are played once it has returned."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from debug_agent.adapters.torch.compiled import compat, ops
+from debug_agent.adapters.torch.compiled.patches import Patches
+from debug_agent.adapters.torch.compiled.runs import Run
+
+MAX_VARIANTS = 16
+
+
+class _Tap(NamedTuple):
+    tensors: list[fx.Node]
+    mark: int
+    gradient_of: int
+
+
+@cache
+def install() -> None:
+    """For good: a graph's backward half may be compiled after `detach`."""
+    Patches().wrap(*compat.compile_for_xla(), _compile)
+
+
+def _compile(
+    original: Callable[..., Any], module: fx.GraphModule, inputs: Any, boxed: bool = False
+) -> Any:
+    if not _tap_nodes(module.graph):
+        return original(module, inputs, boxed)
+    graph = _Graph(module, lambda variant: original(variant, inputs, False))
+    return compat.boxed(graph.call) if boxed else graph.call
+
+
+def _tap_nodes(graph: fx.Graph) -> list[fx.Node]:
+    effects = graph.find_nodes(op="call_function", target=compat.with_effects)
+    return [node for node in effects if node.args[1] is ops.TAP]
+
+
+class _Graph:
+    """A forward or backward graph of AOTAutograd, compiled once for each set of open taps."""
+
+    def __init__(self, module: fx.GraphModule, compile_: Callable[[fx.GraphModule], Any]) -> None:
+        self._module = module
+        self._compile = compile_
+        nodes = _tap_nodes(module.graph)
+        self._taps = [_Tap(*node.args[2:]) for node in nodes]  # type: ignore[arg-type]
+        # The taps are chained by tokens, which are host tensors and would split XLA's graph.
+        self._left_out = {n for tap in nodes for n in (tap, tap.args[0], *tap.users)}
+        self._inputs = list(module.graph.find_nodes(op="placeholder"))
+        self._outputs: Sequence[Any] = module.graph.output_node().args[0]  # type: ignore[assignment]
+        self._variants: dict[tuple[fx.Node, ...], Callable[..., Any]] = {}
+
+    def call(self, *inputs: Any) -> list[Any]:
+        is_forward = self._taps[0].gradient_of == ops.FORWARD
+        run = ops.running.run if is_forward else ops.backward_run()
+        opened = [run is not None and _is_open(run, tap) for tap in self._taps]
+        wanted = (n for tap, on in zip(self._taps, opened, strict=True) if on for n in tap.tensors)
+        known = dict(zip(self._inputs, inputs, strict=True))
+        kept = [node for node in self._outputs if isinstance(node, fx.Node)]
+        computed = tuple(
+            node
+            for node in dict.fromkeys([*kept, *filter(_is_on_xla, wanted)])
+            if node not in known and node not in self._left_out
+        )
+        if computed:
+            results = self._variant(computed)(*(known[n] for n in known if n not in self._left_out))
+            results = results if isinstance(results, list | tuple) else [results]
+            known.update(zip(computed, results, strict=True))
+        if run is not None:
+            run.is_live = False
+            for tap, on in zip(self._taps, opened, strict=True):
+                tensors = [_value(node, known) for node in tap.tensors] if on else []
+                if tap.gradient_of == ops.FORWARD:
+                    run.play(tap.mark, tensors)
+                elif on:
+                    run.gradient(tap.mark, tap.gradient_of, tensors[0])
+        known.update(dict.fromkeys(self._left_out, compat.new_token()))
+        return [known[node] if isinstance(node, fx.Node) else node for node in self._outputs]
+
+    def _variant(self, outputs: tuple[fx.Node, ...]) -> Callable[..., Any]:
+        if outputs not in self._variants:
+            if len(self._variants) >= MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+            for node in self._module.graph.nodes:
+                if node.op != "output" and node not in self._left_out:
+                    copies[node] = graph.node_copy(node, copies.__getitem__)
+            graph.output(tuple(copies[node] for node in outputs))
+            graph.eliminate_dead_code()
+            self._variants[outputs] = self._compile(fx.GraphModule(self._module, graph))
+        return self._variants[outputs]
+
+
+def _is_open(run: Run, tap: _Tap) -> bool:
+    is_forward = tap.gradient_of == ops.FORWARD
+    return run.needs_tensors(tap.mark) if is_forward else run.needs_gradient(tap.mark)
+
+
+def _is_on_xla(node: fx.Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, Tensor) and value.device.type == "xla"
+
+
+def _value(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
+    """What is on the host, such as a noted number, is computed here."""
+    if node not in known:
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: _value(n, known))
+        known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    return known[node]
