@@ -5,24 +5,41 @@ import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Annotated
 
 import typer
 
-from debug_agent.agent.cli import check, query, run, show, sites, start, status, stop
-from debug_agent.agent.cli.output import complain, set_up_logging
+from debug_agent.agent.cli import (
+    check,
+    init,
+    probe,
+    query,
+    run,
+    schema,
+    show,
+    sites,
+    start,
+    status,
+    stop,
+    tensorboard,
+)
+from debug_agent.agent.cli.output import complain, say, set_up_logging
 from debug_agent.agent.errors import AgentError
 from debug_agent.protos.address import AddressError
 
 app = typer.Typer(
-    help="Probe a running model by editing one TOML file.",
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(init.init)
 app.command()(start.start)
 app.command()(stop.stop)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(check.check)
+app.command()(schema.schema)
+app.add_typer(probe.probe, name="probe")
 app.command()(status.status)
 app.command()(sites.sites)
 app.command()(show.show)
@@ -30,6 +47,27 @@ app.command()(query.query)
 for _name in ("why", "diff", "bisect", "graph", "trace", "ui", "report", "gc"):
     if find_spec(f"{__name__}.{_name}"):
         app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
+app.command()(tensorboard.tensorboard)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        say(f"debug-agent {version('ml-debug-agent')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Probe a running model by editing one TOML file."""
 
 
 def main() -> None:
@@ -40,4 +78,11 @@ def main() -> None:
         app(prog_name="debug-agent")
     except (AgentError, AddressError) as error:
         complain(str(error))
+        sys.exit(2)
+    except OSError as error:
+        place = f"cannot use {error.filename}: " if error.filename else ""
+        complain(f"{place}{error.strerror or error}")
+        sys.exit(2)
+    except UnicodeEncodeError as error:
+        complain(f"{error.object[:200]!r} is not valid UTF-8; check the terminal's encoding")
         sys.exit(2)

@@ -1,17 +1,36 @@
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from debug_agent.agent.cli.options import AsJson
-from debug_agent.agent.cli.output import print_json, say
+from debug_agent.agent.cli.agents import find_store
+from debug_agent.agent.cli.options import AsJson, RunName
+from debug_agent.agent.cli.output import print_json, print_table, say
+from debug_agent.agent.cli.sites import SQL
+
+if TYPE_CHECKING:
+    from debug_agent.agent.config.loader import Loaded
+
+EXAMPLES = 3
 
 
 def check(
     file: Annotated[Path, typer.Argument(metavar="FILE", show_default=False)],
+    sites: Annotated[
+        bool,
+        typer.Option("--sites", help="Try its patterns on a run's sites; exit 1 if one fails."),
+    ] = False,
+    store: Annotated[
+        str | None, typer.Option("--store", metavar="URL", help="The store. Default: FILE's.")
+    ] = None,
+    run: RunName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Validate a config, and print it as the agent understands it."""
+    """Validate a config, and print it as the agent understands it.
+
+    --store and --run imply --sites.
+    """
     import tomlkit
 
     from debug_agent.agent.config.loader import load
@@ -19,7 +38,33 @@ def check(
 
     loaded = load(file)
     Planner().plan(loaded)
-    if as_json:
+    if sites or store is not None or run is not None:
+        _try(loaded, loaded.store_url if store is None else store, run, as_json)
+    elif as_json:
         print_json(loaded.understood(), indent=2)
     else:
         say(tomlkit.dumps(loaded.understood()).strip())
+
+
+def _try(loaded: "Loaded", url: str, run: str | None, as_json: bool) -> None:
+    from debug_agent.agent.config.trial import Known, try_patterns
+
+    store = find_store(url)
+    run = store.find_run(run)
+    rows = store.query(SQL, run=run).to_pylist()
+    known = [Known(row["site"], row["type"] or "", row["source"] or "") for row in rows]
+    trials = try_patterns(loaded.config, known)
+    if as_json:
+        print_json([asdict(trial) for trial in trials])
+    else:
+        say(f"run {run} has {len(known)} sites")
+        print_table(
+            ("kind", "name", "matched", "sites"),
+            ((t.kind, t.name, len(t.sites), t.note or _some(t.sites)) for t in trials),
+            alarming={number for number, trial in enumerate(trials) if trial.unmatched},
+        )
+    raise typer.Exit(1 if any(trial.unmatched for trial in trials) else 0)
+
+
+def _some(sites: list[str]) -> str:
+    return ", ".join(sites[:EXAMPLES]) + (", ..." if len(sites) > EXAMPLES else "")

@@ -1,14 +1,24 @@
-"""Prints tables, JSON and errors. Names and messages are never read as markup or escape codes."""
+"""Prints tables, JSON, CSV and errors. Names and messages never act as escape codes or formulas."""
 
+import csv
 import datetime
 import decimal
+import io
 import json
 import logging
 import math
+import os
 import re
+import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import TextIO
 
+from debug_agent.agent.errors import AgentError
+
+BOLD, RED = "1", "31"
+
+_FORMULA = re.compile(r"[\t\n]|\s*[-=+@\uff1d\uff0b\uff0d\uff20]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -17,8 +27,30 @@ def plain(text: str) -> str:
 
 
 def say(text: str = "") -> None:
+    _write(plain(text))
+
+
+def _write(text: str) -> None:
+    if sys.stdout is None:
+        raise AgentError("the standard output is closed; send it to /dev/null instead")
     encoding = sys.stdout.encoding
-    print(plain(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        # Or Python would try the buffer again at exit, and report that too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):  # as after `| head`; 1 would mean a finding
+            sys.exit(128 + signal.SIGPIPE)
+        raise AgentError(f"cannot write the output: {error.strerror}; send it elsewhere") from None
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _styled(text: str, style: str) -> str:
+    wanted = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    return f"\x1b[{style}m{text}\x1b[0m" if wanted else text
 
 
 def complain(text: str) -> None:
@@ -47,14 +79,14 @@ def jsonable(value: object) -> object:
     if isinstance(value, list | tuple):
         return [jsonable(inner) for inner in value]
     if isinstance(value, decimal.Decimal):  # as DuckDB gives a sum of integers
-        return int(value) if value == value.to_integral_value() else float(value)
+        return int(value) if value == int(value) else float(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def print_json(value: object, *, indent: int | None = None) -> None:
-    print(json.dumps(jsonable(value), indent=indent, allow_nan=False), flush=True)
+    _write(json.dumps(jsonable(value), indent=indent, allow_nan=False))
 
 
 def cell(value: object) -> str:
@@ -64,11 +96,17 @@ def cell(value: object) -> str:
 
 
 def print_table(
-    columns: Sequence[str], rows: Iterable[Sequence[object]], *, header: bool = True
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    header: bool = True,
+    alarming: Container[int] = (),
 ) -> None:
-    """A line for each row, however wide: a folded or shortened name cannot be searched for."""
+    """A line for each row, however wide: a folded or shortened name cannot be searched for.
+
+    The rows whose numbers are in `alarming` are red on a terminal.
+    """
     from rich.cells import cell_len
-    from rich.console import Console
 
     values = list(rows)
     lines = [[cell(value) for value in row] for row in (columns, *values)]
@@ -84,13 +122,41 @@ def print_table(
         return "  ".join(pad + text if right else text + pad for text, pad, right in cells).rstrip()
 
     if header:
-        Console().out(aligned(lines[0]), style="bold", highlight=False)
+        _write(_styled(aligned(lines[0]), BOLD))
     if values:
-        say("\n".join(map(aligned, lines[1:])))
+        body = enumerate(map(aligned, lines[1:]))
+        _write("\n".join(_styled(line, RED) if n in alarming else line for n, line in body))
 
 
-def print_rows(columns: Sequence[str], rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+def print_csv(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, header: bool = True
+) -> None:
+    buffer = io.StringIO()
+    lines = (columns, *rows) if header else rows
+    csv.writer(buffer, lineterminator="\n").writerows(map(_csv_field, row) for row in lines)
+    if text := buffer.getvalue():
+        _write(text.removesuffix("\n"))
+
+
+def _csv_field(value: object) -> str:
+    """Numbers keep every digit. Text that a spreadsheet would evaluate gets an apostrophe."""
+    if isinstance(value, decimal.Decimal):
+        return f"{value:f}"
+    known = jsonable(value)
+    if isinstance(value, int | float | None):
+        return "" if value is None else str(known)
+    text = plain(known if isinstance(known, str) else json.dumps(known, ensure_ascii=False))
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def print_rows(
+    columns: Sequence[str],
+    rows: Sequence[Mapping[str, object]],
+    as_json: bool,
+    as_csv: bool = False,
+) -> None:
     if as_json:
         print_json(rows)
     else:
-        print_table(columns, ([row[name] for name in columns] for row in rows))
+        values = ([row[name] for name in columns] for row in rows)
+        (print_csv if as_csv else print_table)(columns, values)

@@ -1,24 +1,61 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from debug_agent.agent.cli import completion
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import AsJson, StoreUrl
+from debug_agent.agent.cli.options import AsCsv, AsJson, StoreUrl, at_most_one
 from debug_agent.agent.cli.output import print_rows
+from debug_agent.agent.cli.progress import progress
+from debug_agent.agent.errors import QueryError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def query(
     sql: Annotated[str, typer.Argument(metavar="SQL", show_default=False)],
     store: StoreUrl = None,
     run: Annotated[
-        str | None, typer.Option("--run", metavar="NAME", help="Only this run. Default: all.")
+        str | None,
+        typer.Option(
+            "--run",
+            metavar="NAME",
+            help="Only this run. Default: all.",
+            autocompletion=completion.runs,
+        ),
     ] = None,
     as_json: AsJson = False,
+    as_csv: AsCsv = False,
 ) -> None:
     """Run DuckDB SQL over the tables stats, dumps, spans, events, sites, notes and graphs."""
+    at_most_one(json=as_json, csv=as_csv)
     opened = find_store(store, run)
-    table = opened.query(sql, run=None if run is None else opened.find_run(run))
-    names: list[str] = []
-    for name in table.column_names:  # a join may give a name twice, and a row object cannot
-        names.append(name if name not in names else f"{name}_{len(names)}")
-    print_rows(names, table.rename_columns(names).to_pylist(), as_json)
+    with progress("running the query"):
+        table = opened.query(sql, run=None if run is None else opened.find_run(run))
+        columns: dict[str, list[object]] = {}
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            while name in columns:  # a join may give a name twice, and a row object cannot
+                name = f"{name}_{len(columns)}"
+            columns[name] = _values(name, column)
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    print_rows(list(columns), rows, as_json, as_csv)
+
+
+def _values(name: str, column: "pa.ChunkedArray") -> list[object]:
+    """Python's values where it has them; for the rest, such as intervals, DuckDB's own text."""
+    import duckdb
+    import pyarrow as pa
+
+    if not (pa.types.is_interval(column.type) or pa.types.is_binary(column.type)):
+        try:
+            return list(column.to_pylist())
+        except (ArithmeticError, ValueError, KeyError, pa.ArrowException):
+            pass  # such as the date 'infinity', or nanoseconds
+    try:
+        with duckdb.connect(config={"autoinstall_known_extensions": False}) as connection:
+            connection.execute("SET TimeZone = 'UTC'")
+            text = connection.from_arrow(pa.table({"c": column})).project("c::VARCHAR")
+            return [value for (value,) in text.fetchall()]
+    except (duckdb.Error, pa.ArrowException):
+        raise QueryError(f"cannot print the column {name}; cast it, as in x::VARCHAR") from None

@@ -1,9 +1,14 @@
 """Turns a command's PATTERN and ranges into what a query can use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from debug_agent.agent.config import globs, units
 from debug_agent.agent.errors import AgentError
+from debug_agent.protos.words import STATISTICS
+
+if TYPE_CHECKING:
+    from debug_agent.agent.store.reader import Store
 
 
 def matching(names: Iterable[str], pattern: str | None) -> list[str]:
@@ -28,3 +33,22 @@ def nothing_matches(pattern: str, names: Iterable[str]) -> str:
 
     nearest = difflib.get_close_matches(pattern, list(names)[:5000], n=5, cutoff=0.4)
     return f"{pattern!r} matched nothing" + (f"; nearest: {', '.join(nearest)}" if nearest else "")
+
+
+def statistic(word: str) -> str:
+    if (chosen := word.strip().lower()) not in STATISTICS:
+        raise AgentError(f"{word!r} is not a statistic; use one of {', '.join(STATISTICS)}")
+    return chosen
+
+
+def measured_sites(store: "Store", run: str) -> list[str]:
+    return list(store.query("SELECT DISTINCT site FROM stats", run=run)["site"].to_pylist())
+
+
+def why_no_statistics(run: str, pattern: str | None, known: Sequence[str]) -> str:
+    """For a selection that gave no row."""
+    if not known:
+        return f"run {run} has no statistics; `debug-agent status` says what each probe does"
+    if pattern is not None and not matching(known, pattern):
+        return nothing_matches(pattern, known)
+    return f"run {run} has no statistics for those steps and ranks"

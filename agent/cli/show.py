@@ -1,12 +1,26 @@
+import math
 import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from debug_agent.agent.analysis import series
+from debug_agent.agent.cli import options
 from debug_agent.agent.cli.agents import find_store, refresh
-from debug_agent.agent.cli.options import AsJson, RunName, SitePattern, StoreUrl
-from debug_agent.agent.cli.output import complain, print_json, print_rows
-from debug_agent.agent.cli.selection import matching, nothing_matches, within
+from debug_agent.agent.cli.output import complain, print_csv, print_json, print_table
+from debug_agent.agent.cli.progress import progress
+from debug_agent.agent.cli.selection import (
+    matching,
+    measured_sites,
+    statistic,
+    why_no_statistics,
+    within,
+)
+from debug_agent.agent.cli.sparklines import sparkline
+from debug_agent.agent.config.units import LARGEST
+from debug_agent.protos.words import STATISTICS
 
 if TYPE_CHECKING:
     from debug_agent.agent.store.reader import Store
@@ -15,66 +29,139 @@ COLUMNS = (
     *("step", "rank", "site", "tensor", "path", "phase", "call", "dtype", "shape"),
     *("min", "max", "mean", "std", "nan", "inf", "zeros", "checksum"),
 )
+CSV_COLUMNS = ("run", "attempt", *COLUMNS[:-1], "numel", "l2", "checksum")
+TREND_COLUMNS = (*series.KEY, "first_step", "last_step", "lowest", "highest", "last")
+RECENT_STEPS = 10
+TREND_WIDTH = 40
 FOLLOW_SECONDS = 1.0
+
+Row = dict[str, Any]
 
 
 def show(
-    pattern: SitePattern = None,
-    store: StoreUrl = None,
-    run: RunName = None,
-    steps: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "100-200".')] = None,
-    ranks: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "0,2-3".')] = None,
-    limit: Annotated[int, typer.Option(min=0, help="The last so many rows; 0 for all.")] = 1000,
+    pattern: options.SitePattern = None,
+    store: options.StoreUrl = None,
+    run: options.RunName = None,
+    steps: options.Steps = None,
+    ranks: options.Ranks = None,
+    limit: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The last so many rows; 0 for all.")
+    ] = 1000,
+    trend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STAT",
+            help=f"One line for each tensor, with a sparkline of: {', '.join(STATISTICS)}.",
+            autocompletion=lambda: STATISTICS,
+        ),
+    ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new rows.")] = False,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
+    as_csv: options.AsCsv = False,
 ) -> None:
     """Print statistics as a table. With --follow, --json prints one object a line."""
+    options.at_most_one(json=as_json, csv=as_csv)
+    options.at_most_one(trend=trend is not None, follow=follow)
+    stat = None if trend is None else statistic(trend)
     condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    limit = min(limit, LARGEST)
     opened = find_store(store, run)
     run = opened.find_run(run)
     if follow:
-        _follow(opened, run, pattern, condition, limit, as_json)
-    rows, known = _rows(opened, run, pattern, condition, limit and limit + 1)
+        _follow(opened, run, pattern, condition, limit, as_json, as_csv)
+    with progress("reading statistics"):
+        sites = matching(known := measured_sites(opened, run), pattern)
+        if stat is None:
+            rows = _rows(opened, run, sites, condition, limit and limit + 1)
+        else:
+            rows = series.trends(opened, run, sites, condition, stat, TREND_WIDTH)
     if limit and len(rows) > limit:
         complain(f"these are the last {limit} rows; --limit 0 shows all")
-        del rows[0]
-    elif not known:
-        complain(f"run {run} has no statistics; `debug-agent status` says what each probe does")
-    elif pattern is not None and not matching(known, pattern):
-        complain(nothing_matches(pattern, known))
-    _print(rows, as_json)
+        rows = rows[-limit:]
+    elif not rows:
+        complain(why_no_statistics(run, pattern, known))
+    if as_json:
+        print_json(rows)
+    elif as_csv:
+        _print_csv(CSV_COLUMNS if stat is None else TREND_COLUMNS, rows)
+    elif stat is None:
+        _print(COLUMNS, rows, "absmax", _Recent().curves(rows))
+    else:
+        _print(TREND_COLUMNS, rows, stat, [row["values"] for row in rows])
 
 
-def _rows(
-    store: "Store", run: str, pattern: str | None, condition: str, limit: int
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """The last rows in order, and the sites that have any."""
-    known = store.query("SELECT DISTINCT site FROM stats", run=run)["site"].to_pylist()
+def _rows(store: "Store", run: str, sites: list[str], condition: str, limit: int) -> list[Row]:
+    """The last rows, in order."""
     sql = f"""
         SELECT * FROM merged_stats WHERE site IN (SELECT unnest(?::VARCHAR[])) AND {condition}
         ORDER BY attempt DESC, step DESC, rank DESC, seq DESC {f"LIMIT {limit}" if limit else ""}
     """
-    return store.query(sql, [matching(known, pattern)], run=run).to_pylist()[::-1], known
+    return list(reversed(store.query(sql, [sites], run=run).to_pylist()))
 
 
-def _print(rows: list[dict[str, Any]], as_json: bool) -> None:
-    unused = {c for c in ("path", "call", "checksum") if not any(row[c] for row in rows)}
-    print_rows([column for column in COLUMNS if column not in unused], rows, as_json)
+class _Recent:
+    """Remembers each tensor's largest magnitude in the last rows that were printed of it."""
+
+    def __init__(self) -> None:
+        self._past: defaultdict[tuple[object, ...], deque[float | None]] = defaultdict(
+            lambda: deque(maxlen=RECENT_STEPS)
+        )
+
+    def curves(self, rows: Sequence[Row]) -> list[list[float | None]]:
+        return [self._add(row) for row in rows]
+
+    def _add(self, row: Row) -> list[float | None]:
+        past = self._past[tuple(row[column] for column in (*series.KEY, "call"))]
+        if row["nan"] or row["inf"]:
+            past.append(math.nan)
+        else:
+            past.append(None if row["min"] is None else max(abs(row["min"]), abs(row["max"])))
+        return list(past)
+
+
+def _print(
+    columns: Sequence[str], rows: list[Row], stat: str, curves: list[list[float | None]]
+) -> None:
+    optional = ("path", "call", "checksum")
+    shown = [c for c in columns if c not in optional or any(row[c] for row in rows)]
+    pairs = list(zip(rows, curves, strict=True))
+    alarming = {
+        number
+        for number, row in enumerate(rows)
+        if row.get("nan") or row.get("inf") or any(v != v for v in row.get("values", ()))
+    }
+    lines = ([*(row[column] for column in shown), sparkline(curve)] for row, curve in pairs)
+    print_table([*shown, stat], lines, alarming=alarming)
+
+
+def _print_csv(columns: Sequence[str], rows: list[Row], header: bool = True) -> None:
+    print_csv(columns, ([row[column] for column in columns] for row in rows), header=header)
 
 
 def _follow(
-    store: "Store", run: str, pattern: str | None, condition: str, limit: int, as_json: bool
+    store: "Store",
+    run: str,
+    pattern: str | None,
+    condition: str,
+    limit: int,
+    as_json: bool,
+    as_csv: bool,
 ) -> None:
     """Goes by files, not by `seq`: results from a device arrive after later ones from the host."""
     seen: set[str] = set()
+    recent = _Recent()
+    if as_csv:
+        _print_csv(CSV_COLUMNS, [])
     while True:
         news = store.newer_than(seen, run)
-        rows, _ = _rows(news, run, pattern, condition, limit)
+        rows = _rows(news, run, matching(measured_sites(news, run), pattern), condition, limit)
         limit = 0
         if as_json:
             for row in rows:
                 print_json(row)
+        elif as_csv:
+            _print_csv(CSV_COLUMNS, rows, header=False)
         elif rows:
-            _print(rows, as_json)
+            _print(COLUMNS, rows, "absmax", recent.curves(rows))
         time.sleep(FOLLOW_SECONDS)
         refresh(store.url)

@@ -1,5 +1,5 @@
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import AsJson, RunName, SitePattern, StoreUrl
+from debug_agent.agent.cli.options import AsCsv, AsJson, RunName, SitePattern, StoreUrl, at_most_one
 from debug_agent.agent.cli.output import complain, print_rows
 from debug_agent.agent.cli.selection import matching, nothing_matches
 
@@ -15,12 +15,14 @@ def sites(
     store: StoreUrl = None,
     run: RunName = None,
     as_json: AsJson = False,
+    as_csv: AsCsv = False,
 ) -> None:
     """List what can be probed, with each site's type and source line."""
+    at_most_one(json=as_json, csv=as_csv)
     opened = find_store(store, run)
     table = opened.query(SQL, run=opened.find_run(run))
     known = {row["site"]: row for row in table.to_pylist()}
     rows = [known[name] for name in matching(known, pattern)]
     if pattern is not None and not rows:
         complain(nothing_matches(pattern, known))
-    print_rows(table.column_names, rows, as_json)
+    print_rows(table.column_names, rows, as_json, as_csv)

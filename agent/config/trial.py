@@ -1,0 +1,101 @@
+"""Tries a config's patterns on the sites that a run has listed, choosing as an adapter does."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from debug_agent.agent.config import globs
+from debug_agent.agent.config.schema import Config
+from debug_agent.agent.config.selection import Selection
+
+
+class Known(NamedTuple):
+    """A row of the table `sites`."""
+
+    site: str
+    type: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    kind: str
+    name: str
+    sites: list[str]
+    unmatched: bool
+    """False also where the run cannot tell."""
+    note: str
+
+
+def try_patterns(config: Config, known: Sequence[Known]) -> list[Trial]:
+    sections: dict[str, Mapping[str, Selection]] = {
+        "probe": config.probe,
+        "rule": {name: rule for name, rule in config.rule.items() if rule.tensors},
+    }
+    return [
+        _try(kind, name, selection, known)
+        for kind, selections in sections.items()
+        for name, selection in selections.items()
+    ]
+
+
+def _try(kind: str, name: str, selection: Selection, known: Sequence[Known]) -> Trial:
+    named = _matcher(globs.site_regex(selection.match))
+    excluded = _matcher(globs.site_regex(selection.exclude) or "(?!)")
+    typed = _matcher(globs.flat_regex(selection.type))
+    ops = {k: enclosing for k in known if (enclosing := _enclosing(k)) is not None}
+    outer = [k for k in known if k not in ops]
+    sites = [k.site for k in outer if named(k.site) and not excluded(k.site) and typed(k.type)]
+    if sites and (selection.op or selection.source):
+        covered, is_op = set(sites), _matcher(globs.op_regex(selection.op))
+        inside = [op for op, enclosing in ops.items() if enclosing in covered]
+        sites = [op.site for op in inside if is_op(op.type) and _is_from(selection, op.source)]
+        if not sites and not inside:
+            note = f"cannot tell: the run listed no op in the {len(covered)} sites around"
+            return Trial(kind, name, [], False, note)
+        outer = inside
+    if sites:
+        return Trial(kind, name, sites, False, "")
+    return Trial(kind, name, [], True, f"matched nothing{_nearest(selection, outer)}")
+
+
+def _matcher(regex: str) -> Callable[[str], bool]:
+    """An empty expression is a condition that was not given."""
+    matches = re.compile(regex or ".*", re.DOTALL).fullmatch
+    return lambda name: matches(f"{name}.") is not None
+
+
+def _enclosing(known: Known) -> str | None:
+    """For an op site, whose type is its op."""
+    rest, _, ordinal = known.site.rpartition("#")
+    is_op = ordinal.isdecimal() and rest.endswith(f":{known.type}")
+    return rest.removesuffix(f":{known.type}") if is_op else None
+
+
+def _is_from(selection: Selection, source: str) -> bool:
+    path, _, line = source.rpartition(":")
+    return not selection.source or any(
+        f"/{path}".endswith(f"/{file}")
+        and line.isdecimal()
+        and first <= int(line)
+        and (last is None or int(line) <= last)
+        for file, (first, last) in selection.source
+    )
+
+
+def _nearest(selection: Selection, known: Sequence[Known]) -> str:
+    known = known[:5000]
+    tries = (
+        (selection.match, {k.site for k in known}),
+        ((*selection.type, *selection.op), {k.type for k in known}),
+        (map(str, selection.source), {k.source.rpartition("/")[2] for k in known}),
+    )
+    nearest = dict.fromkeys(
+        near
+        for patterns, words in tries
+        for pattern in list(patterns)[:8]
+        for near in difflib.get_close_matches(pattern[:200], words, n=3, cutoff=0.5)
+    )
+    return f"; nearest: {', '.join(list(nearest)[:5])}" if nearest else ""
