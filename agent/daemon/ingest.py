@@ -82,7 +82,7 @@ class Ingest:
         while self._waiting.row_bytes > MAX_WAITING_BYTES:
             await self._commit_or_pause()
         while (run, rank) not in peer.attempts:
-            attempt = await self._try(lambda: self._writer(run).attempt(peer.hello.stream, rank))
+            attempt = await self._try(lambda: self._writer(run).attempts([(peer.hello.stream, rank)])[peer.hello.stream, rank])
             if attempt is None:
                 await asyncio.sleep(RETRY_SECONDS)
             else:
@@ -160,7 +160,9 @@ class Ingest:
             del work.configs[config_hash]
         for run in list(work.deliveries):
             self._writer(run).store(work.deliveries[run], self._config.store.max_bytes)
-            del work.deliveries[run]
+            for delivery in work.deliveries.pop(run):
+                if delivery.tensor:
+                    delivery.tensor.unlink()
         return True
 
     def _forget_finished_runs(self, live: set[str]) -> None:

@@ -1,16 +1,33 @@
 """The files of one store, in a directory or behind an fsspec URL. Paths are relative to it."""
 
 import os
+import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, NamedTuple
 
 import fsspec
 
 from debug_agent.agent.errors import StoreError
-from debug_agent.agent.store.location import is_local
+from debug_agent.agent.store.location import check_no_keys, is_local
+from debug_agent.protos.redact import without_keys
 from debug_agent.protos.runs import digest
+
+# We try again ourselves, and would rather learn of an outage soon and spool.
+_S3_OPTIONS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
+_S3_TRIES = 2
+
+
+class Unreachable(OSError):
+    """An object store gave no answer, or a bad one. It says nothing about the file."""
+
+
+class Entry(NamedTuple):
+    size: int
+    version: str
+    """Changes whenever the file is replaced."""
 
 
 class Files:
@@ -20,44 +37,80 @@ class Files:
         if self.is_local:  # fsspec would read "::" in a directory's name as a chain of URLs
             self.fs, self._root = fsspec.filesystem("file"), url
             return
+        s3 = url.startswith(("s3://", "s3a://"))
+        options: dict[str, Any] = {"use_listings_cache": False}
+        if s3:
+            chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            options["config_kwargs"] = _S3_OPTIONS | chosen
         try:
-            self.fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            check_no_keys(url)
+        except ValueError as error:
+            raise StoreError(f"cannot open {without_keys(url)}: {error}") from None
+        try:
+            self.fs, self._root = fsspec.url_to_fs(url, **options)
         except (ImportError, ValueError) as error:
             raise StoreError(
                 f"cannot open {url}: {error}; for s3://, install ml-debug-agent[s3]"
             ) from None
+        if s3:
+            self.fs.retries = _S3_TRIES
 
     def full(self, path: str) -> str:
         return f"{self._root}/{path}"
 
     def exists(self, path: str) -> bool:
-        return bool(self.fs.exists(self.full(path)))
+        with suppress(FileNotFoundError, NotADirectoryError), self._asking():
+            self.fs.info(self.full(path))  # `exists` would take any failure for a no
+            return True
+        return False
 
     def names(self, directory: str) -> list[str]:
         """Sorted; none if the directory does not exist."""
+        if not self.is_local:
+            return sorted(self.entries(directory))
         with suppress(FileNotFoundError, NotADirectoryError):
-            if self.is_local:
-                return sorted(os.listdir(self.full(directory)))  # noqa: PTH208
-            found = self.fs.ls(self.full(directory), detail=False)
-            return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
+            return sorted(os.listdir(self.full(directory)))  # noqa: PTH208
         return []
 
-    def sizes(self, directory: str) -> dict[str, int]:
-        with suppress(FileNotFoundError):
-            found = self.fs.ls(self.full(directory), detail=True)
-            return {entry["name"].rpartition("/")[2]: entry["size"] for entry in found}
-        return {}
+    def entries(self, directory: str) -> dict[str, Entry]:
+        found = {}
+        if self.is_local:
+            for name in self.names(directory):
+                with suppress(FileNotFoundError):
+                    about = Path(self.full(directory), name).stat()
+                    found[name] = Entry(about.st_size, f"{about.st_ino} {about.st_mtime_ns}")
+            return found
+        with suppress(FileNotFoundError), self._asking():
+            for entry in self.fs.ls(self.full(directory), detail=True):
+                if (path := entry["name"].rstrip("/")) != self.full(directory):
+                    version = str(entry.get("ETag") or sorted(entry.items()))
+                    found[path.rpartition("/")[2]] = Entry(entry["size"] or 0, version)
+        return found
 
-    def open(self, path: str) -> IO[bytes]:
-        file: IO[bytes] = self.fs.open(self.full(path), "rb")
-        return file
+    def sizes(self, directory: str) -> dict[str, int]:
+        return {name: entry.size for name, entry in self.entries(directory).items()}
+
+    @contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        with self._asking():
+            file = self.fs.open(self.full(path), "rb")
+        with file:
+            yield file
 
     def read(self, path: str) -> bytes:
-        return bytes(self.fs.cat_file(self.full(path)))
+        with self._asking():
+            return bytes(self.fs.cat_file(self.full(path)))
 
     def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError), self._asking():
             self.fs.rm_file(self.full(path))
+
+    def remove_tree(self, directory: str) -> None:
+        with suppress(FileNotFoundError), self._asking():
+            if self.is_local:
+                shutil.rmtree(self.full(directory))
+            else:
+                self.fs.rm(self.full(directory), recursive=True)
 
     def staging(self, node: str) -> Path:
         """Where a node prepares files. For a directory it is inside, so that a rename publishes."""
@@ -66,21 +119,36 @@ class Files:
         name = f"debug-agent-staging-{os.getuid()}-{digest(self.url + node)}"
         return Path(tempfile.gettempdir(), name)
 
-    def publish(self, staged: Path, path: str) -> None:
-        """Moves a finished file into place, durably: a reader sees all of it or none."""
+    def publish(self, staged: Path, path: str, *, durably: bool = True) -> None:
+        """Moves a finished file into place: a reader sees all of it or none."""
         if not self.is_local:
-            self.fs.put_file(str(staged), self.full(path))
+            with self._asking():
+                self.fs.put_file(str(staged), self.full(path))
             staged.unlink()
             return
         target = Path(self.full(path))
         target.parent.mkdir(parents=True, exist_ok=True)
-        _sync(staged)
+        if durably:
+            sync(staged)
         staged.replace(target)
-        with suppress(OSError):  # some network file systems refuse it for a directory
-            _sync(target.parent)
+        if durably:
+            with suppress(OSError):  # some network file systems refuse it for a directory
+                sync(target.parent)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Each fsspec back end has errors of its own. Here they become three kinds of OSError."""
+        try:
+            yield
+        except Exception as error:
+            if self.is_local or isinstance(error, FileNotFoundError):
+                raise
+            refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+            message = without_keys(str(error) or type(error).__name__)
+            raise (PermissionError if refused else Unreachable)(message) from None
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

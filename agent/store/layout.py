@@ -12,6 +12,9 @@ MARKER = "debug-agent.json"
 RUNS = "runs"
 NODES = "nodes"
 TENSORS = "tensors"
+BOARD = "board"
+FINGERPRINTS = "fingerprints"
+AGENTS = "agents"
 
 
 def marker() -> bytes:

@@ -5,12 +5,17 @@ import logging
 from pydantic import BaseModel, ValidationError
 
 from debug_agent.agent.store.files import Files
-from debug_agent.agent.store.layout import NODES
+from debug_agent.agent.store.layout import NODES, run_directory
 
 log = logging.getLogger("debug_agent.store")
 
 Marks = dict[str, int]
 """By stream, the last batch whose rows for one table are stored."""
+
+Steps = tuple[int, int]
+"""The first and the last."""
+
+MAX_FIRINGS = 64
 
 
 class Intent(BaseModel):
@@ -18,6 +23,8 @@ class Intent(BaseModel):
 
     file: str
     marks: Marks
+    removes: list[str] = []
+    """The files whose rows it counts as dropped."""
 
 
 class Ledger(BaseModel):
@@ -28,22 +35,35 @@ class Ledger(BaseModel):
     """By "stream/rank"."""
     marks: dict[str, Marks] = {}
     intents: dict[str, Intent] = {}
+    firings: list[Steps] = []
+    """The steps whose statistics outlive the routine ones."""
 
-    def settle(self, table: str) -> None:
-        self.marks.setdefault(table, {}).update(self.intents.pop(table).marks)
+    def add_firing(self, steps: Steps) -> None:
+        known = any(first <= steps[0] and steps[1] <= last for first, last in self.firings)
+        if not known and len(self.firings) < MAX_FIRINGS:
+            self.firings.append(steps)
+
+    def settle(self, file: str) -> None:
+        for table, intent in list(self.intents.items()):
+            if intent.file == file:
+                self.marks.setdefault(table, {}).update(self.intents.pop(table).marks)
 
     def recover(self, files: Files) -> None:
-        for table, intent in list(self.intents.items()):
+        inside = f"{run_directory(self.run)}/"
+        for intent in list(self.intents.values()):
             if files.exists(intent.file):
-                self.settle(table)
+                self.settle(intent.file)
+                for path in intent.removes:
+                    if path.startswith(inside) and ".." not in path.split("/"):
+                        files.remove(path)
         self.intents.clear()
 
 
-def read_ledgers(files: Files, run_directory: str) -> dict[str, Ledger]:
+def read_ledgers(files: Files, directory: str) -> dict[str, Ledger]:
     """By node. A damaged one is named and skipped."""
     ledgers = {}
-    for name in files.names(f"{run_directory}/{NODES}"):
-        path = f"{run_directory}/{NODES}/{name}"
+    for name in files.names(f"{directory}/{NODES}"):
+        path = f"{directory}/{NODES}/{name}"
         try:
             ledgers[name.removesuffix(".json")] = Ledger.model_validate_json(files.read(path))
         except FileNotFoundError:

@@ -3,7 +3,8 @@
 import copy
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from debug_agent.agent.errors import QueryError, StoreError
-from debug_agent.agent.store import layout, shards, tensors, views
-from debug_agent.agent.store.files import Files
+from debug_agent.agent.store import layout, parts, shards, tensors, views
+from debug_agent.agent.store.files import Files, Unreachable
 from debug_agent.agent.store.ledger import read_ledgers
 from debug_agent.agent.store.location import resolve
+from debug_agent.agent.store.news import News
 from debug_agent.agent.store.schemas import SCHEMAS
+from debug_agent.protos.redact import without_keys
 
 log = logging.getLogger("debug_agent.store")
 
@@ -37,11 +40,9 @@ class Store:
         self.url = files.url
         self.files = files
         self._damaged: set[str] = set()
-        self._only: set[str] | None = None
-        try:
+        self._news: News | None = None
+        with self._reading():
             exists = layout.check_format(files)
-        except OSError as error:
-            raise StoreError(f"cannot read the store at {self.url}: {error}") from None
         if not exists:
             raise StoreError(
                 f"there is no store at {self.url}; give the place that [store] url names, "
@@ -51,15 +52,17 @@ class Store:
     def runs(self) -> list[str]:
         """The names of the runs; the one that was last written to comes last."""
         updated: dict[str, float] = {}
-        for directory in self._directories(None):
-            for ledger in read_ledgers(self.files, directory).values():
-                updated[ledger.run] = max(updated.get(ledger.run, 0), ledger.updated)
+        with self._reading():
+            for directory in self._directories(None):
+                for ledger in read_ledgers(self.files, directory).values():
+                    updated[ledger.run] = max(updated.get(ledger.run, 0), ledger.updated)
         return sorted(updated, key=updated.__getitem__)
 
     def find_run(self, name: str | None = None) -> str:
         """`name` if there is such a run; by default, the latest."""
-        if name is not None and self.files.names(layout.run_directory(name)):
-            return name
+        with self._reading():
+            if name is not None and self.files.names(layout.run_directory(name)):
+                return name
         runs = self.runs()
         if not runs:
             raise StoreError(f"{self.url} holds no run yet; `debug-agent status` shows the ranks")
@@ -74,15 +77,18 @@ class Store:
         for _ in range(MAX_TRIES):
             paths = self._paths(run)
             try:
-                with views.connect(self.files, paths) as connection:
+                with views.connect(self.files, paths, self._news) as connection:
                     result = connection.sql(sql, params=parameters or None)
                     if result is None:
                         raise QueryError("the SQL gives no rows; try SELECT * FROM stats")
                     return result.to_arrow_table()
             except (duckdb.Error, OSError, pa.ArrowException) as error:
-                failure = QueryError(str(error))
-                if isinstance(error, _FAULTS_IN_THE_SQL) or not self._find_unreadable(paths):
+                failure = QueryError(without_keys(str(error)))
+                if isinstance(error, _FAULTS_IN_THE_SQL):
                     break
+                with self._reading():
+                    if not (self._any_removed(paths, run) or self._find_unreadable(paths)):
+                        break
         raise failure
 
     def load(
@@ -108,14 +114,17 @@ class Store:
             return tensors.decode(self.files.read(path), row["dtype"], row["shape"])
         except FileNotFoundError:
             raise StoreError(f"{self.url}/{path} is gone; see [store] max_bytes") from None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.url}/{path}: {error}") from None
         except (ValueError, TypeError) as error:
             raise StoreError(f"{self.url}/{path} is damaged: {error}") from None
 
     def newer_than(self, seen: set[str], run: str) -> "Store":
-        """A view of the run's files that are not in `seen`, which then gains them."""
+        """A view of the run's rows that are not in the files `seen`, which then gains theirs."""
+        listed = {path for paths in self._paths(run).values() for path in paths}
         view = copy.copy(self)
-        view._only = {path for paths in self._paths(run).values() for path in paths} - seen
-        seen.update(view._only)
+        view._news = News(self.files, seen, listed)
+        seen.update(listed)
         return view
 
     def _dump_row(self, dump: object) -> Mapping[str, Any]:
@@ -142,18 +151,31 @@ class Store:
         return [f"{layout.RUNS}/{name}" for name in self.files.names(layout.RUNS)]
 
     def _paths(self, run: str | None) -> dict[str, list[str]]:
-        directories = self._directories(run)
-        return {
-            table: [
-                path
-                for directory in directories
-                for name in self.files.names(f"{directory}/{table}")
-                if name.endswith(".parquet")
-                and (path := f"{directory}/{table}/{name}") not in self._damaged
-                and (self._only is None or path in self._only)
-            ]
-            for table in SCHEMAS
-        }
+        paths: dict[str, list[str]] = {table: [] for table in SCHEMAS}
+        with self._reading():
+            for directory in self._directories(run):
+                for table in paths.keys() & self.files.names(directory):
+                    names = self.files.names(f"{directory}/{table}")
+                    old = parts.replaced(names)
+                    paths[table] += (
+                        path
+                        for name in names
+                        if name.endswith(".parquet")
+                        and name not in old
+                        and (path := f"{directory}/{table}/{name}") not in self._damaged
+                    )
+        return paths
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"cannot read the store at {self.url}: {error}") from None
+
+    def _any_removed(self, paths: Mapping[str, Sequence[str]], run: str | None) -> bool:
+        now = self._paths(run)
+        return any(set(members).difference(now[table]) for table, members in paths.items())
 
     def _find_unreadable(self, paths: Mapping[str, Sequence[str]]) -> bool:
         """Whether a file has been removed since it was listed, or is damaged and now set aside."""
@@ -161,8 +183,10 @@ class Store:
         for table, members in paths.items():
             for path in members:
                 try:
-                    with self.files.open(path) as file:
-                        pq.ParquetFile(file).read().select(SCHEMAS[table].names)
+                    file = pa.BufferReader(self.files.read(path))
+                    pq.ParquetFile(file).read().select(SCHEMAS[table].names)
+                except Unreachable:
+                    raise
                 except FileNotFoundError:
                     found = True
                 except (OSError, KeyError, ValueError, pa.ArrowException) as error:

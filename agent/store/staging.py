@@ -1,7 +1,9 @@
 """A node's private directory for files that are not finished yet."""
 
 import itertools
+import os
 import shutil
+import stat
 from pathlib import Path
 
 from debug_agent.agent.store.files import Files
@@ -15,17 +17,36 @@ class Staging:
         self.clear()  # what a killed agent left was never acknowledged, and will be sent again
 
     def new_path(self) -> Path:
-        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._files.is_local:
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        else:
+            make_private(self._directory)
         return self._directory / str(next(self._numbers))
 
-    def put(self, path: str, data: bytes) -> None:
+    def put(self, path: str, data: bytes, *, durably: bool = True) -> None:
         """Publishes a small file."""
         staged = self.new_path()
         try:
             staged.write_bytes(data)
-            self._files.publish(staged, path)
+            self._files.publish(staged, path, durably=durably)
         finally:
             staged.unlink(missing_ok=True)
 
     def clear(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def make_private(directory: Path) -> None:
+    """For a directory of a known name in a shared place, where another user may have been first."""
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = directory.lstat()
+    if found.st_uid != os.getuid() or found.st_mode & 0o007 or not stat.S_ISDIR(found.st_mode):
+        raise PermissionError(f"{directory} is not a directory private to you; remove it")
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """A hard link where there can be one."""
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)

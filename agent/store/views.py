@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 import duckdb
 
 from debug_agent.agent.store.files import Files
+from debug_agent.agent.store.news import EVERY_ROW, News
 from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.agent.store.shards import MERGED_STATS
 
 
-def connect(files: Files, paths: Mapping[str, Sequence[str]]) -> duckdb.DuckDBPyConnection:
+def connect(
+    files: Files, paths: Mapping[str, Sequence[str]], news: News | None = None
+) -> duckdb.DuckDBPyConnection:
     """An in-memory database: nothing is locked, and nothing is written beside the store."""
     connection = duckdb.connect(
         config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
@@ -19,14 +22,29 @@ def connect(files: Files, paths: Mapping[str, Sequence[str]]) -> duckdb.DuckDBPy
     if not files.is_local:
         connection.register_filesystem(files.fs)
     for table, schema in SCHEMAS.items():
-        if paths[table]:
-            listed = ", ".join(_literal(files, path) for path in paths[table])
-            scan = f"read_parquet([{listed}], hive_partitioning = false)"
-            connection.execute(f"CREATE VIEW {table} AS SELECT * FROM {scan}")
+        if scans := _scans(files, paths[table], news):
+            connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(scans)}")
         else:
             connection.from_arrow(schema.empty_table()).create(table)
     connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
     return connection
+
+
+def _scans(files: Files, paths: Sequence[str], news: News | None) -> list[str]:
+    whole, scans = [], []
+    for path in paths:
+        rows = EVERY_ROW if news is None else news.rows(path)
+        if rows == EVERY_ROW:
+            whole.append(_literal(files, path))
+        elif rows:
+            scans.append(
+                f"SELECT * EXCLUDE (file_row_number) FROM read_parquet({_literal(files, path)}, "
+                "hive_partitioning = false, file_row_number = true) "
+                f"WHERE file_row_number >= {rows.start} AND file_row_number < {rows.stop}"
+            )
+    if whole:
+        scans.append(f"SELECT * FROM read_parquet([{', '.join(whole)}], hive_partitioning = false)")
+    return scans
 
 
 def _literal(files: Files, path: str) -> str:

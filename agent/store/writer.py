@@ -1,27 +1,34 @@
 """Writes one node's share of a store. Everything here blocks; call it from one thread."""
 
+import logging
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from debug_agent.agent.errors import StoreError
-from debug_agent.agent.store import layout
-from debug_agent.agent.store.files import Files
-from debug_agent.agent.store.ledger import Intent, Ledger, Marks, read_ledgers
+from debug_agent.agent.store import compaction, layout
+from debug_agent.agent.store.commit import Commit
+from debug_agent.agent.store.files import Files, Unreachable
+from debug_agent.agent.store.ledger import Intent, Ledger, Marks, Steps, read_ledgers
+from debug_agent.agent.store.parts import PartName
 from debug_agent.agent.store.quota import Part, Quota
-from debug_agent.agent.store.schemas import dropped_event
+from debug_agent.agent.store.schemas import SCHEMAS, dropped_event
 from debug_agent.agent.store.staging import Staging
+
+log = logging.getLogger("debug_agent.store")
+
+RULE_DUMPS = "dumps.rule"
+"""They get a file of their own, and so marks of their own."""
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """The rows of one batch. For a dump, `tensor` is its finished file in the staging directory."""
+    """Rows of one stream, up to a batch. For a dump, `tensor` is its finished file."""
 
     stream: str
     sequence: int
@@ -33,26 +40,25 @@ class StoreWriter:
     def __init__(self, url: str, node: str) -> None:
         self.files = Files(url)
         self.node = node
+        self._marked = False
         try:
-            exists = layout.check_format(self.files)
             self.staging = Staging(self.files, node)
-            if not exists:
-                self.staging.put(layout.MARKER, layout.marker())
+            self.mark()
+        except Unreachable as error:  # an agent that restarts during an outage must go on
+            log.warning("cannot reach the store at %s yet: %s", url, error)
         except OSError as error:
             raise StoreError(
                 f"cannot write the store at {url}: {error}; set [store] url to a writable place"
+                + ("" if self.files.is_local else ", and check the bucket and the keys")
             ) from None
+
+    def mark(self) -> None:
+        if not (self._marked or layout.check_format(self.files)):
+            self.staging.put(layout.MARKER, layout.marker())
+        self._marked = True
 
     def keep_config(self, config_hash: str, text: str) -> None:
         self.staging.put(layout.config_file(config_hash), text.encode())
-
-
-@dataclass
-class _Commit:
-    """Files that are ready. A failure leaves the rest of the work here for the next try."""
-
-    victims: list[Part] = field(default_factory=list)
-    moves: list[tuple[Path, str, Part | None]] = field(default_factory=list)
 
 
 class RunWriter:
@@ -63,107 +69,144 @@ class RunWriter:
         self._ledger = read_ledgers(self._files, self._directory).get(store.node) or Ledger(run=run)
         self._ledger.recover(self._files)
         self._quota = Quota(self._files, self._directory, store.node)
-        self._commit: _Commit | None = None
+        self._id = os.urandom(3).hex()
+        self._commit: Commit | None = None
 
-    def attempt(self, stream: str, rank: int) -> int:
-        """How many other processes, on any node, were this rank before this one."""
-        key, own = f"{stream}/{rank}", self._ledger.attempts
-        if key not in own:
+    def attempts(self, processes: Iterable[tuple[str, int]]) -> dict[tuple[str, int], int]:
+        """For each stream and rank: how many other processes, on any node, were that rank before."""
+        keys, own = {(s, rank): f"{s}/{rank}" for s, rank in processes}, self._ledger.attempts
+        if new := [key for key in keys.values() if key not in own]:
             known = dict(own)
             for ledger in read_ledgers(self._files, self._directory).values():
                 known |= ledger.attempts
-            earlier = [number for other, number in known.items() if other.endswith(f"/{rank}")]
-            own[key] = known.get(key, max(earlier, default=-1) + 1)
-        return own[key]
+            for key in new:
+                rank = key[key.rindex("/") :]
+                earlier = [number for other, number in known.items() if other.endswith(rank)]
+                own[key] = known.setdefault(key, max(earlier, default=-1) + 1)
+        return {process: own[key] for process, key in keys.items()}
+
+    def stored(self, table: str, stream: str) -> int:
+        """The stream's last batch whose rows for the table are stored, as of the last `finish`."""
+        return self._ledger.marks.get(table, {}).get(stream, 0)
+
+    def protect(self, steps: Steps) -> None:
+        """The statistics of these steps belong to a firing."""
+        self._ledger.add_firing(steps)
 
     def store(self, deliveries: Sequence[Delivery], max_bytes: int) -> None:
         """Makes the rows durable, leaving out those that are. After a failure, call it again."""
-        self._finish()
-        self._prepare(deliveries, max_bytes)
-        self._finish()
-        for delivery in deliveries:
-            if delivery.tensor is not None:
-                delivery.tensor.unlink(missing_ok=True)  # it had been stored before
-
-    def _prepare(self, deliveries: Sequence[Delivery], max_bytes: int) -> None:
-        # The random part keeps files apart even if a ledger is lost, or two nodes share a name.
-        stem = f"{self._store.node}-{self._ledger.commits:08}-{os.urandom(3).hex()}"
-        commit = _Commit()
-        rows: defaultdict[str, list[pa.Table]] = defaultdict(list)
-        marks: defaultdict[str, Marks] = defaultdict(dict)
-        for delivery in deliveries:
-            for name, table in delivery.tables.items():
-                if delivery.sequence <= self._ledger.marks.get(name, {}).get(delivery.stream, 0):
-                    continue
-                if name == "dumps" and delivery.tensor is not None:
-                    path = (
-                        f"{self._directory}/{layout.TENSORS}/{stem}-{len(rows[name])}.safetensors"
-                    )
-                    commit.moves.append((delivery.tensor, path, None))
-                    table = table.set_column(table.column_names.index("file"), "file", [[path]])
-                rows[name].append(table)
-                marks[name][delivery.stream] = delivery.sequence
-        if not rows:
-            return
-        self._stage_tables(commit, stem, rows, max_bytes)
-        self._ledger.commits += 1
-        self._ledger.intents = {
-            part.table: Intent(file=part.path, marks=marks[part.table])
-            for _, _, part in commit.moves
-            if part is not None
-        }
-        self._commit = commit
-
-    def _stage_tables(
-        self, commit: _Commit, stem: str, rows: dict[str, list[pa.Table]], max_bytes: int
-    ) -> None:
-        tensors = list(commit.moves)
-        written: list[Path] = []
-
-        def stage(name: str) -> int:
-            written.append(staged := self._store.staging.new_path())
-            pq.write_table(pa.concat_tables(rows[name]), staged, compression="zstd")
-            own = tensors if name == "dumps" else []
-            size = sum(path.stat().st_size for path in (staged, *(move[0] for move in own)))
-            part = Part(name, f"{self._directory}/{name}/{stem}.parquet", size, [m[1] for m in own])
-            commit.moves.append((staged, part.path, part))
-            return size
-
+        self.finish()
+        commit = Commit(self._files, self._store.staging, self._directory)
         try:
-            incoming = sum(stage(name) for name in rows if name != "events")
-            commit.victims = list(self._quota.victims(incoming, max_bytes))
-            beside = next(iter(rows.values()))[-1]
-            if events := rows.get("events", []) + self._eviction_events(commit.victims, beside):
-                rows["events"] = events
-                stage("events")
+            self._prepare(commit, deliveries, max_bytes)
         except BaseException:
-            for path in written:
-                path.unlink(missing_ok=True)
+            commit.abandon()
             raise
+        if commit.moves:
+            self._commit, self._ledger.updated = commit, time.time()
+            self.finish()
 
-    def _eviction_events(self, victims: list[Part], beside: pa.Table) -> list[pa.Table]:
-        lost: Counter[str] = Counter()
-        for part in victims:
-            lost[part.table] += part.rows(self._files)
-        why = "records of the table {} were removed to stay within [store] max_bytes"
-        return [
-            dropped_event(beside, t, n, f"the oldest {n} {why.format(t)}") for t, n in lost.items()
-        ]
+    def compact(self, max_bytes: int) -> None:
+        self.finish()
+        for table in SCHEMAS:
+            while parts := compaction.choose(self._quota.parts, table, max_bytes):
+                commit = Commit(self._files, self._store.staging, self._directory)
+                try:
+                    commit.merge(parts)
+                except BaseException as error:
+                    commit.abandon()
+                    if not isinstance(error, FileNotFoundError | ValueError | pa.ArrowException):
+                        raise
+                    parts[-1].commits = ()  # one is gone or damaged; no later try reaches it
+                    break
+                self._commit = commit
+                self.finish()
 
-    def _finish(self) -> None:
+    def sweep(self, grace: float) -> bool:
+        """Removes what was replaced at least `grace` seconds ago. True if nothing is left to do."""
+        for path, since in list(self._quota.replaced.items()):
+            if time.monotonic() - since >= grace:
+                self._files.remove(path)
+                del self._quota.replaced[path]
+        return not self._quota.replaced and self._commit is None
+
+    def finish(self) -> None:
+        """Carries out the commit that is ready, or that a failure has cut short."""
         if (commit := self._commit) is None:
             return
-        self._ledger.updated = time.time()
         ledger_path = f"{self._directory}/{layout.NODES}/{self._store.node}.json"
         self._store.staging.put(ledger_path, self._ledger.model_dump_json().encode())
-        while commit.victims:
-            commit.victims[-1].remove(self._files)
-            self._quota.forget(commit.victims.pop())
         while commit.moves:
             staged, path, part = commit.moves[0]
             self._files.publish(staged, path)
             del commit.moves[0]
             if part is not None:
                 self._quota.add(part)
-                self._ledger.settle(part.table)
+                self._ledger.settle(part.path)
+        while commit.replaced:
+            self._quota.forget(part := commit.replaced.pop())
+            self._quota.replaced[part.path] = time.monotonic()
+        while commit.victims:
+            for path in self._files_of(commit.victims[-1]):
+                self._files.remove(path)
+                self._quota.replaced.pop(path, None)
+            self._quota.forget(commit.victims.pop())
         self._commit = None
+
+    def _prepare(self, commit: Commit, deliveries: Sequence[Delivery], max_bytes: int) -> None:
+        rows: defaultdict[str, list[tuple[pa.Table, Path | None]]] = defaultdict(list)
+        marks: defaultdict[str, Marks] = defaultdict(dict)
+        for delivery in deliveries:
+            for key, table in delivery.tables.items():
+                if key == "dumps" and table["rule"][0].as_py():
+                    key = RULE_DUMPS
+                stream = delivery.stream
+                if delivery.sequence > marks[key].get(stream, self.stored(key, stream)):
+                    rows[key].append((table, delivery.tensor))
+                    marks[key][stream] = delivery.sequence
+        if not rows:
+            return
+        beside, name, parts = next(iter(rows.values()))[-1][0], self._next_name(), {}
+        events = [table for table, _ in rows.pop("events", [])]
+        for key, members in sorted(rows.items()):
+            if key == RULE_DUMPS:
+                parts[key] = commit.add_dumps(self._next_name()._replace(rule=True), members)
+            elif key == "dumps":
+                parts[key] = commit.add_dumps(name, members)
+            else:
+                parts[key] = commit.add(key, name, [table for table, _ in members])
+        if events := events + self._evict(commit, parts.values(), max_bytes, beside):
+            parts["events"] = commit.add("events", name, events)
+        intents = {key: Intent(file=part.path, marks=marks[key]) for key, part in parts.items()}
+        if commit.victims:
+            intents["events"].removes = [p for part in commit.victims for p in self._files_of(part)]
+        self._ledger.intents = intents
+
+    def _next_name(self) -> PartName:
+        number = self._ledger.commits
+        self._ledger.commits += 1
+        return PartName(self._store.node, self._id, number, number)
+
+    def _evict(
+        self, commit: Commit, incoming: Iterable[Part], max_bytes: int, beside: pa.Table
+    ) -> list[pa.Table]:
+        lost: Counter[str] = Counter()
+        for part in self._quota.victims(sum(part.size for part in incoming), max_bytes):
+            lost[part.table] += commit.evict(part, self._ledger.firings)
+        why = "records of the table {} were removed to stay within [store] max_bytes"
+        return [
+            dropped_event(beside, t, n, f"the oldest {n} {why.format(t)}") for t, n in lost.items()
+        ]
+
+    def _files_of(self, part: Part) -> list[str]:
+        """In this order, nothing that it replaced comes back, and no row lacks its tensor."""
+        directory, own = part.path.rpartition("/")[0], part.name
+        covered = [
+            path
+            for path in self._quota.replaced
+            if path.startswith(f"{directory}/")
+            and (name := PartName.parse(path.rpartition("/")[2]))
+            and name.writer == own.writer
+            and own.first <= name.first <= own.last
+        ]
+        return [*covered, part.path, *part.tensors]

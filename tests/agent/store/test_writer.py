@@ -34,10 +34,10 @@ def deliveries(store):
 def test_a_commit_cut_short(tmp_path, monkeypatch, failing, killed):
     store, calls, publish = StoreWriter(str(tmp_path), "node"), itertools.count(), Files.publish
 
-    def unreliable(*arguments):
+    def unreliable(*arguments, **options):
         if next(calls) == failing:
             raise OSError("cut short")
-        publish(*arguments)
+        publish(*arguments, **options)
 
     writer, waiting = RunWriter(store, "r"), deliveries(store)
     monkeypatch.setattr(Files, "publish", unreliable)
@@ -47,6 +47,7 @@ def test_a_commit_cut_short(tmp_path, monkeypatch, failing, killed):
         store = StoreWriter(str(tmp_path), "node")
         writer, waiting = RunWriter(store, "r"), deliveries(store)
     writer.store(waiting, ROOMY)
+    waiting[1].tensor.unlink()
     reader = open_store(tmp_path)
     steps = (
         "SELECT step FROM stats UNION ALL SELECT step FROM notes UNION ALL SELECT step FROM dumps"
