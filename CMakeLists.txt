@@ -10,7 +10,5 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
 add_subdirectory(adapters/native)
-if(EXISTS ${CMAKE_SOURCE_DIR}/adapters/jax/native/CMakeLists.txt)
-  add_subdirectory(adapters/jax/native)
-endif()
+add_subdirectory(adapters/jax/native)
 install(FILES packaging/adapters.py DESTINATION .)

@@ -1,0 +1,186 @@
+"""Lowers the chained taps: to the native handler or the portable path, on each device's shard."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from debug_agent.adapters.jax import compat, portable, tickets
+from debug_agent.adapters.jax.mailbox import Mailbox, Rows
+from debug_agent.adapters.jax.shards import tile
+from debug_agent.adapters.jax.taps import TAP
+from debug_agent.adapters.native import DTYPES
+
+RECORD, FINISH, PARTITIONED = "debug_agent_record", "debug_agent_finish", "debug_agent_partitioned"
+
+
+@dataclass(frozen=True)
+class Target:
+    """How one program's taps are lowered."""
+
+    taps: int
+    rows: Rows | None
+    """None for the native handler."""
+    mailbox: Mailbox = field(compare=False)
+
+    @property
+    def ticket_words(self) -> int:
+        return tickets.GATES + self.taps
+
+    @property
+    def words(self) -> int:
+        return self.ticket_words + (self.rows.words if self.rows else 0)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """All that a partition needs to know. It is the same in every process, for the caches' sake."""
+
+    index: int | None
+    """None for the end of the program."""
+    platform: str
+    devices: int
+    rows: Rows | None
+    callback: int | None = None
+
+
+def stored_as(aval: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    """The shape and dtype under which a value is recorded: a random key's are those of its data."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+        aval = compat.physical_aval(aval)
+    return aval.shape, np.dtype(aval.dtype)
+
+
+def read_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """XLA packs the types of less than a byte, so they are widened on their way out."""
+    if dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= 8:
+        return dtype
+    return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
+
+
+def _on_device(
+    job: _Job, places: list[list[int]], send: portable.Send | None, ticket: Any, x: Any = None
+) -> Any:
+    """One device's part of a tap. `places` has a row for each device, or one for all."""
+    if job.index is None:
+        return _native(FINISH, ticket)
+    index, x = job.index, x.astype(read_as(x.dtype))
+
+    def record(shape: tuple[int, ...], ticket: Any) -> Any:
+        piece = x if shape == x.shape else jax.lax.slice(x, [0] * x.ndim, shape)
+        if job.rows is not None:
+            return portable.record(job.rows, index, places, job.platform, send, ticket, piece)
+        dtype, flat = DTYPES.get(x.dtype.name, -1), np.array(places, np.int32).ravel()
+        return _native(
+            RECORD, ticket, piece, tap=np.int32(index), dtype=np.int32(dtype), places=flat
+        )
+
+    shapes = [tuple(place[1 + x.ndim :]) for place in places]
+    distinct = sorted(set(shapes))
+    if len(distinct) == 1:
+        return record(distinct[0], ticket)
+    choice = jnp.array([distinct.index(shape) for shape in shapes], jnp.int32)
+    branches = [partial(record, shape) for shape in distinct]
+    return jax.lax.switch(choice[ticket[tickets.DEVICE]], branches, ticket)
+
+
+def _native(handler: str, ticket: Any, *operands: Any, **attributes: Any) -> Any:
+    result = jax.ShapeDtypeStruct(ticket.shape, ticket.dtype)
+    call = jax.ffi.ffi_call(handler, result, has_side_effect=True, input_output_aliases={0: 0})
+    return call(ticket, *operands, **attributes)
+
+
+def _trace(function: Callable[..., Any], shapes: Sequence[tuple[Sequence[int], Any]]) -> Any:
+    with jax.enable_x64(True):
+        return compat.trace_apart(function, [compat.plain_aval(*shape) for shape in shapes])
+
+
+def _lower(ctx: Any, *operands: Any, target: Target, index: int | None = None) -> Sequence[Any]:
+    job = _Job(index, ctx.module_context.platforms[0], compat.device_count(ctx), target.rows)
+    shapes = [stored_as(aval) for aval in ctx.avals_in]
+    if compat.is_per_device(ctx):
+        shape = shapes[-1][0]
+        send = portable.sender(target.mailbox.receive_tensor)
+        local = partial(_on_device, job, [[0, *[0] * len(shape), *shape]], send)
+        return compat.lower_inline(ctx, _trace(local, shapes), operands)
+    if target.rows is not None and job.platform != "tpu":
+        job = replace(job, callback=compat.add_callback(ctx, target.mailbox.receive_tensor))
+    # `jax.custom_partitioning` would put an address here, and so defeat the persistent cache.
+    call = compat.custom_call(
+        PARTITIONED,
+        result_types=[operands[0].type],
+        operands=operands,
+        backend_config=json.dumps(asdict(job)),
+        has_side_effect=index is None,
+    )
+    if jax.config.jax_use_shardy_partitioner:
+        call.attributes["sdy.sharding_rule"] = _unrelated([shape for shape, _ in shapes])
+    return list(call.results)
+
+
+def _unrelated(shapes: Sequence[tuple[int, ...]]) -> Any:
+    """A Shardy rule that asks nothing of how the operands are sharded."""
+    sizes = [size for shape in shapes for size in shape]
+    names = [chr(ord("i") + n) if n < 18 else f"z_{n - 17}" for n in range(len(sizes))]
+    unused = iter(names)
+    operands = ", ".join(f"[{', '.join(next(unused) for _ in shape)}]" for shape in shapes)
+    factors = ", ".join(f"{name}={size}" for name, size in zip(names, sizes, strict=True))
+    return ir.Attribute.parse(f"#sdy.op_sharding_rule<({operands})->([i]) {{{factors}}}, custom>")
+
+
+def _partition(
+    shapes: Sequence[Any], shardings: Sequence[Any], _shape: Any, _sharding: Any, config: bytes
+) -> tuple[bytes, Sequence[Any], Any]:
+    """Called by XLA's partitioner. It takes the operands as they are, so no data moves."""
+    fields = json.loads(config)
+    job = _Job(**fields | {"rows": fields["rows"] and Rows(**fields["rows"])})
+    places = tile(shardings[-1], tuple(shapes[-1].dimensions()), job.devices)
+    send = None if job.callback is None else portable.sender(job.callback)
+    local = [sharding.tile(shape) for sharding, shape in zip(shardings, shapes, strict=True)]
+    traced = _trace(
+        partial(_on_device, job, places, send), [(s.dimensions(), s.numpy_dtype()) for s in local]
+    )
+    return compat.lower_alone(traced, job.platform), shardings, shardings[0]
+
+
+@cache
+def register_partitioner() -> None:
+    compat.register_partitioner(PARTITIONED, _partition)
+
+
+def _lower_begin(ctx: Any, ticket: Any, *, target: Target) -> Sequence[Any]:
+    if target.rows is None:
+        return [ticket]
+    padded = partial(jnp.pad, pad_width=(0, target.rows.words))
+    return compat.lower_inline(ctx, compat.trace_apart(padded, ctx.avals_in), [ticket])
+
+
+def _lower_finish(ctx: Any, ticket: Any, *, target: Target) -> Sequence[Any]:
+    if target.taps and target.rows is None:
+        _lower(ctx, ticket, target=target)
+    elif target.taps:
+        finish = partial(portable.finish, target.mailbox, compat.device_count(ctx))
+        compat.lower_inline(ctx, compat.trace_apart(finish, ctx.avals_in), [ticket])
+    return []
+
+
+begin_p = Primitive("debug_agent_begin")
+begin_p.def_abstract_eval(lambda _, *, target: compat.plain_aval([target.words], jnp.int32))
+mlir.register_lowering(begin_p, _lower_begin, cacheable=False)
+
+record_p = Primitive("debug_agent_record")
+record_p.def_abstract_eval(lambda ticket, x, **_: ticket)
+mlir.register_lowering(record_p, _lower, cacheable=False)
+
+finish_p = Primitive("debug_agent_finish")
+finish_p.multiple_results = True
+finish_p.def_effectful_abstract_eval(lambda _, **__: ([], {TAP}))
+mlir.register_lowering(finish_p, _lower_finish, cacheable=False)

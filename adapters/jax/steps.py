@@ -1,0 +1,35 @@
+"""Counts steps by calls of an instrumented function, in a program that does not count them."""
+
+from collections.abc import Hashable
+
+from debug_agent.adapters.core.runtime import Runtime
+
+
+class Steps:
+    """The first function to be called twice leads, until one with a backward pass appears.
+
+    So neither a jitted `init`, which runs once, nor an evaluation pass takes a step.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._called: set[Hashable] = set()
+        self._leader: Hashable = None
+        self._started = False
+        self._training = False
+
+    def called(self, function: Hashable, name: str, differentiates: bool) -> None:
+        if differentiates and not self._training:
+            self._training, self._leader = True, None
+            self._called.clear()
+        if self._leader is None and differentiates == self._training:
+            if function in self._called:
+                self._leader = function
+            self._called.add(function)
+        self._runtime.wake()
+        named = name == self._runtime.offered.step_source
+        if function == self._leader or named or not self._started:
+            self._started = True
+            self._runtime.model_called(self, name)
+        else:
+            self._runtime.begin_step()

@@ -1,0 +1,121 @@
+"""The two primitives that tracing leaves in a jaxpr, and their rule for each transform.
+
+`sink` looks at a value and has no result, so nothing after it changes. `hook` is an identity that
+becomes a sink of the cotangent. Both lower to nothing unless `compiler` has rewritten them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.extend.core import Effect, JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.jax import compat
+
+
+@dataclass(eq=False, frozen=True)
+class Visit:
+    """One traced call of a site. Transforms and loops may run it any number of times."""
+
+    run_now: Callable[["Tap", jax.Array], None] | None = None
+    """Records a concrete array."""
+    site: Site | None = None
+    """Set by `inspect`. Other sites are named by the scopes around them."""
+    extras: tuple[Any, ...] = ()
+    """With `FROM_DEVICE` in place of each array."""
+
+
+FROM_DEVICE = object()
+
+
+@dataclass(frozen=True)
+class Tap:
+    visit: Visit
+    tensor: str
+    """input, output, grad, or extra."""
+    path: str
+    phase: str = "forward"
+    edge: str = ""
+    """Whether the site's span has its `start` or its `end` here."""
+
+    @property
+    def is_weak(self) -> bool:
+        """A weak tap never keeps a value alive that the program would not compute without it."""
+        return self.visit.site is None
+
+    def __repr__(self) -> str:
+        return f"{self.visit.site.name + ':' if self.visit.site else ''}{self.tensor}[{self.path}]"
+
+
+class TapEffect(Effect):
+    def __str__(self) -> str:
+        return "Tap"
+
+
+TAP = TapEffect()
+compat.allow_everywhere(TapEffect)
+
+sink_p = Primitive("debug_agent_sink")
+sink_p.multiple_results = True
+sink_p.def_effectful_abstract_eval(lambda x, *, tap: ([], {TAP}))
+mlir.register_lowering(sink_p, lambda ctx, x, *, tap: [])
+
+
+@sink_p.def_impl
+def _sink_now(x: Any, *, tap: Tap) -> list[Any]:
+    if tap.visit.run_now is not None:
+        tap.visit.run_now(tap, x)
+    return []
+
+
+def _sink_jvp(primals: Sequence[Any], _: object, *, tap: Tap) -> tuple[list[Any], list[Any]]:
+    return sink_p.bind(*primals, tap=tap), []
+
+
+def _sink_batch(xs: Sequence[Any], axes: Sequence[int], *, tap: Tap) -> tuple[list[Any], list[Any]]:
+    return sink_p.bind(jax.numpy.moveaxis(xs[0], axes[0], 0), tap=tap), []
+
+
+def _sink_remat(
+    _policy: object, unknown: Sequence[bool], recomputed: Sequence[bool], eqn: JaxprEqn
+) -> tuple[Any, ...]:
+    """A value that the policy saves is not recomputed, and so is recorded once."""
+    if unknown[0]:
+        return None, eqn, [], [], [] if recomputed[0] else list(eqn.invars)
+    tap = eqn.params["tap"]
+    again = eqn.replace(params={"tap": replace(tap, phase="recompute")})
+    return eqn, again if recomputed[0] and tap.phase == "forward" else None, [], [], []
+
+
+ad.primitive_jvps[sink_p] = _sink_jvp
+ad.primitive_transposes[sink_p] = lambda cotangents, x, *, tap: [None]
+batching.primitive_batchers[sink_p] = _sink_batch
+compat.on_remat(sink_p, _sink_remat)
+
+hook_p = Primitive("debug_agent_hook")
+hook_p.def_impl(lambda x, **_: x)
+hook_p.def_abstract_eval(lambda x, **_: x)
+mlir.register_lowering(hook_p, lambda ctx, x, **_: [x])
+
+
+def _hook_jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, tap: Tap, linear: bool
+) -> tuple[Any, Any]:
+    """Moves to the tangent of the innermost derivative; outer derivatives leave it there."""
+    if linear:
+        return hook_p.bind(primals[0], tap=tap, linear=True), tangents[0]
+    return primals[0], hook_p.bind(tangents[0], tap=tap, linear=True)
+
+
+def _hook_transpose(cotangent: Any, _: object, *, tap: Tap, linear: bool) -> list[Any]:
+    if type(cotangent) is not ad.Zero:
+        sink_p.bind(cotangent, tap=tap)
+    return [cotangent]
+
+
+ad.primitive_jvps[hook_p] = _hook_jvp
+ad.primitive_transposes[hook_p] = _hook_transpose
+batching.primitive_batchers[hook_p] = lambda xs, axes, **p: (hook_p.bind(xs[0], **p), axes[0])

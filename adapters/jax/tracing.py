@@ -1,0 +1,97 @@
+"""What happens while an instrumented function runs, and which jitted functions are instrumented."""
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import jax
+
+from debug_agent.adapters.core.guard import Guard
+from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax.modules import Modules, stateful_types
+from debug_agent.adapters.jax.places import Segment
+from debug_agent.adapters.jax.steps import Steps
+from debug_agent.adapters.jax.taps import Visit
+from debug_agent.adapters.jax.values import tap_outputs
+
+R = TypeVar("R")
+
+# JAX keys its caches by these, so that a trace is never reused where it would carry other taps.
+INSTRUMENTED: Any = jax.make_user_context(False)
+SCOPE: Any = jax.make_user_context("")
+
+
+class _Thread(threading.local):
+    in_jit = False
+
+
+class Tracing:
+    def __init__(self, guard: Guard, steps: Steps, new_visit: Callable[[], Visit]) -> None:
+        self.modules = Modules(guard, new_visit)
+        self.everything = False
+        """Whether jitted functions are instrumented without being asked."""
+        self._guard = guard
+        self._steps = steps
+        self._new_visit = new_visit
+        self._thread = _Thread()
+        self._wrappers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def call(self, function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        name, nested, segment = name_of(function), INSTRUMENTED.value, None
+        with self._guard:
+            segment = Segment(name, "function", source=source_of(function))
+            if not nested and not compat.is_staging():
+                self._steps.called((name, segment.source, "eager"), name, differentiates=False)
+        if segment is None:
+            return function(*args, **kwargs)
+        with INSTRUMENTED(True), self.modules.watching(), jax.named_scope(segment):
+            result = function(*args, **kwargs)
+            # Where there are modules, the outermost of them is the root.
+            if not self.modules.roots and compat.is_staging():
+                with self._guard:
+                    result = tap_outputs(self._new_visit(), result, stateful_types())
+            return result
+
+    @contextmanager
+    def jitting(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+        """Gives what to trace in place of a jitted function of the program's."""
+        outermost = not self._thread.in_jit
+        if outermost and (self.everything or INSTRUMENTED.value):
+            with self._guard:
+                function = self._wrapper(function)
+        self._thread.in_jit = True
+        try:
+            yield function
+        finally:
+            self._thread.in_jit = not outermost
+
+    def _wrapper(self, function: Callable[..., Any]) -> Any:
+        """The same one each time, since JAX finds a function's traces by its identity."""
+        if function not in self._wrappers:
+            reference: Any = weakref.ref(function)
+
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                return self.call(reference(), args, kwargs)
+
+            wrapper.__name__ = name_of(function)
+            self._wrappers[function] = wrapper
+        return self._wrappers[function]
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(_innermost(function), "__name__", None) or "<unknown>")
+
+
+def source_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(_innermost(function)), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else ""
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function

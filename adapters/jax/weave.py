@@ -1,0 +1,128 @@
+"""Threads a launch's ticket through every tap of a program, and so through its loops and calls.
+
+Each tap takes the ticket from the one before it. That tells it its gate, makes the taps of a device
+run in program order, and lets the end of the program say that all of them have run.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn, primitives
+from jax.interpreters import mlir
+
+from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax.emit import Target, begin_p, finish_p, record_p
+from debug_agent.adapters.jax.jaxprs import beside, bodies, with_bodies, with_equations
+from debug_agent.adapters.jax.taps import TAP, sink_p
+
+
+def weave(jaxpr: Jaxpr, target: Target) -> Jaxpr:
+    """The program with the ticket as its first argument."""
+    ticket = Var(compat.plain_aval([target.ticket_words], jnp.int32))
+    opened = Var(compat.plain_aval([target.words], jnp.int32))
+    eqns, last = _chain(jaxpr, opened, target)
+    params = {"target": target}
+    eqns.insert(0, new_jaxpr_eqn([ticket], [opened], begin_p, params, set()))
+    eqns.append(new_jaxpr_eqn([last], [], finish_p, params, {TAP}))
+    info = jaxpr.debug_info
+    if info.arg_names is not None:
+        info = info._replace(arg_names=("debug_agent", *info.arg_names))
+    return with_equations(jaxpr, eqns, invars=[ticket, *jaxpr.invars], debug_info=info)
+
+
+def _chain(jaxpr: Jaxpr, ticket: Var, target: Target) -> tuple[list[JaxprEqn], Var]:
+    eqns = []
+    for eqn in jaxpr.eqns:
+        if TAP not in eqn.effects or not (eqn.primitive is sink_p or bodies(eqn)):
+            eqns.append(eqn)
+            continue
+        given, ticket = ticket, Var(ticket.aval)
+        if eqn.primitive is sink_p:
+            inputs = [given, *eqn.invars]
+            eqns.append(beside(eqn, record_p, inputs, [ticket], target=target, **eqn.params))
+        else:
+            eqns.append(_through(eqn, given, ticket, target))
+    return eqns, ticket
+
+
+def _body(jaxpr: Jaxpr, aval: Any, at: int, target: Target) -> Jaxpr:
+    """Takes the ticket as argument `at`, and returns it first."""
+    ticket = Var(aval)
+    eqns, last = _chain(jaxpr, ticket, target)
+    invars = [*jaxpr.invars[:at], ticket, *jaxpr.invars[at:]]
+    return with_equations(jaxpr, eqns, invars=invars, outvars=[last, *jaxpr.outvars])
+
+
+def _through(eqn: JaxprEqn, given: Var, result: Var, target: Target) -> JaxprEqn:
+    name, old = eqn.primitive.name, eqn.params
+    if name == "while":
+        return _through_while(eqn, given, result, target)
+    at = old["num_consts"] if name == "scan" else 0
+    eqn = with_bodies(eqn, [_body(body, given.aval, at, target) for body in bodies(eqn)])
+    params, primitive = dict(eqn.params), eqn.primitive
+    first: dict[str, object] = {}
+    if name == "scan":
+        params["num_carry"] += 1
+    elif name == "cond":
+        at = 1
+    elif name == "jit":
+        first = {"in_layouts": None, "out_layouts": None, "donated_invars": False}
+        first |= {"in_shardings": compat.UNSPECIFIED, "out_shardings": compat.UNSPECIFIED}
+    elif name == "shard_map":
+        first = {"in_specs": jax.P(), "out_specs": jax.P()}
+    elif name == "remat2" and isinstance(old["prevent_cse"], tuple):
+        first = {"prevent_cse": False}
+    elif name.startswith("custom_"):  # its derivative will not be needed any more
+        primitive, params = primitives.closed_call_p, {"call_jaxpr": params["call_jaxpr"]}
+    params |= {key: (value, *old[key]) for key, value in first.items()}
+    invars = [*eqn.invars[:at], given, *eqn.invars[at:]]
+    outvars = [result, *eqn.outvars]
+    return eqn.replace(primitive=primitive, params=params, invars=invars, outvars=outvars)
+
+
+def _through_while(eqn: JaxprEqn, given: Var, result: Var, target: Target) -> JaxprEqn:
+    (test, step), sizes = bodies(eqn), (eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+    plain = TAP not in test.effects and not test.outvars[0].aval.shape
+    test = _body(test, given.aval, sizes[0], target)
+    if plain:
+        test = test.replace(outvars=test.outvars[1:])
+    eqn = with_bodies(eqn, [test, _body(step, given.aval, sizes[1], target)])
+    return eqn.replace(
+        primitive=eqn.primitive if plain else _loop_p,
+        invars=[*eqn.invars[: sum(sizes)], given, *eqn.invars[sum(sizes) :]],
+        outvars=[result, *eqn.outvars],
+    )
+
+
+def _loop(
+    *args: Any,
+    cond_jaxpr: ClosedJaxpr,
+    body_jaxpr: ClosedJaxpr,
+    cond_nconsts: int,
+    body_nconsts: int,
+) -> Sequence[Any]:
+    """A `while` whose condition holds taps, or differs along a batch, as one that has neither."""
+    for_test, for_step = args[:cond_nconsts], args[cond_nconsts : cond_nconsts + body_nconsts]
+
+    def test(ticket: Any, *carry: Any) -> tuple[Any, ...]:
+        return *compat.eval_jaxpr_p.bind(*for_test, ticket, *carry, jaxpr=cond_jaxpr), *carry
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        ticket, going, *old = state
+        ticket, *new = compat.eval_jaxpr_p.bind(*for_step, ticket, *old, jaxpr=body_jaxpr)
+        for i, value in enumerate(new if going.ndim else ()):
+            mask = jax.lax.broadcast_in_dim(going, value.shape, tuple(range(going.ndim)))
+            new[i] = jax.lax.select(mask, value, old[i])
+        return test(ticket, *new)
+
+    start = test(*args[cond_nconsts + body_nconsts :])
+    ticket, _, *carry = jax.lax.while_loop(lambda state: jnp.any(state[1]), step, start)
+    return [ticket, *carry]
+
+
+_loop_p = Primitive("debug_agent_while")
+_loop_p.multiple_results = True
+_loop_p.def_abstract_eval(lambda *_, body_jaxpr, **__: body_jaxpr.out_avals)
+mlir.register_lowering(_loop_p, mlir.lower_fun(_loop), cacheable=False)
