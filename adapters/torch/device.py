@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from debug_agent.adapters.core import portable
+from debug_agent.adapters.core.rows import Shard
 from debug_agent.adapters.core.worker import Worker
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.tensors import as_array, dense_copy
@@ -38,6 +39,10 @@ class DeviceQueue:
         self._reader = reader
         self._lock = threading.RLock()  # backward passes run on a thread of each device
         self._waiting: list[tuple[torch.Stream | None, Transfer]] = []
+
+    def pieces(self, tensor: Tensor) -> list[tuple[Tensor, Shard | None]]:
+        """The parts of a tensor that get a row each."""
+        return [(tensor, None)]
 
     def reduce(self, tensor: Tensor, checksum: bool) -> list[Tensor]:
         """For each part of a non-empty tensor, the integers and the floats of `portable.reduce`."""

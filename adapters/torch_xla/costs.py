@@ -1,0 +1,54 @@
+"""What switching probes has cost: a lazy graph has no gates, so each combination is a graph."""
+
+import time
+from collections.abc import Callable
+
+from debug_agent.adapters.core.plan import Probe
+from debug_agent.adapters.core.probes import TENSOR_ACTIONS, ProbeState
+from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.torch_xla import compat
+
+_IN_GRAPH = TENSOR_ACTIONS | {"name"}
+MAX_COMBINATIONS = 4096
+
+
+class Costs:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._fired: dict[ProbeState, int] = {}
+        self._combinations: set[frozenset[Probe]] = set()
+        self._compilations, self._seconds, self._step = 0, 0.0, 0
+
+    def before_graph(self) -> tuple[bool, Callable[[], None]]:
+        """Whether the probes in the coming graph are a switch, and what to call once it has run."""
+        before, self._fired = self._fired, {s: s.fired for s in self._runtime.sites.probes}
+        probes = frozenset(
+            state.probe
+            for state, fired in self._fired.items()
+            if fired != before.get(state, 0) and state.probe.actions & _IN_GRAPH
+        )
+        # The very first graph had to be compiled anyway.
+        switched = bool(self._combinations) and probes not in self._combinations
+        compiled, began = compat.counter("UncachedCompile"), time.perf_counter()
+        cached = compat.counter("CachedCompile")
+
+        def after() -> None:
+            count = compat.counter("UncachedCompile") - compiled
+            ran = count > 0 or compat.counter("CachedCompile") != cached
+            if ran and len(self._combinations) < MAX_COMBINATIONS:
+                self._combinations.add(probes)
+            if switched and count > 0:
+                self._compilations += count
+                self._seconds += time.perf_counter() - began
+                self._step = self._runtime.clock.moment.step
+
+        return switched, after
+
+    def remarks(self) -> list[str]:
+        if not self._compilations:
+            return ["switching a probe compiles its graph once more"] if self._fired else []
+        plural = "" if self._compilations == 1 else "s"
+        return [
+            f"switching probes has cost {self._compilations} compilation{plural} "
+            f"({self._seconds:.1f} s), the last at step {self._step}"
+        ]
