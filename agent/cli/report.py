@@ -1,0 +1,31 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from debug_agent.agent.cli.options import RunName, StoreUrl
+from debug_agent.agent.cli.output import say
+from debug_agent.agent.cli.ui import open_runs
+from debug_agent.agent.errors import AgentError
+
+
+def report(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write it.")
+    ] = Path("report.html"),
+    store: StoreUrl = None,
+    run: RunName = None,
+    dumps: Annotated[
+        bool, typer.Option(help="Show the fault's dumps, and so values of your tensors.")
+    ] = True,
+) -> None:
+    """Write a run's findings as one HTML file, which needs no network."""
+    from debug_agent.agent.ui.report import report as build
+
+    chosen = open_runs(store, run).open(run)
+    text = build(chosen, values=dumps)
+    try:
+        output.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise AgentError(f"cannot write {output}: {error.strerror}; choose another -o") from None
+    say(f"wrote {output}, on run {chosen.name}")

@@ -1,0 +1,47 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from debug_agent.agent.cli.agents import find_store
+from debug_agent.agent.cli.options import RunName, StoreUrl
+from debug_agent.agent.cli.output import complain, say
+from debug_agent.agent.cli.selection import within
+from debug_agent.agent.errors import AgentError
+
+REMEDY = 'spans come from a probe with actions = ["trace"]'
+
+
+def trace(
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to write it.")
+    ] = Path("trace.pftrace"),
+    store: StoreUrl = None,
+    run: RunName = None,
+    steps: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "100-200".')] = None,
+    ranks: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "0,2-3".')] = None,
+) -> None:
+    """Write all ranks' spans, executions, compilations and rule firings for Perfetto."""
+    from debug_agent.agent.analysis.timeline import Timeline
+
+    condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    opened = find_store(store, run)
+    run = opened.find_run(run)
+    timeline = Timeline(opened, run, condition)
+    if not timeline.processes:
+        where = " in those steps and ranks" if steps or ranks else ""
+        raise AgentError(f"run {run} has no span or event{where}; {REMEDY}")
+    try:
+        with output.open("wb") as file:
+            timeline.write(file, _progress)
+    except OSError as error:
+        raise AgentError(f"cannot write {output}: {error.strerror}; choose another -o") from None
+    if not timeline.spans:
+        complain(f"it holds events alone; {REMEDY}")
+    say(f"wrote {output} (spans: {timeline.spans}, events: {timeline.events}); Perfetto opens it")
+
+
+def _progress(process: object) -> None:
+    if sys.stderr.isatty():
+        complain(f"writing {process}")

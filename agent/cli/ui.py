@@ -1,0 +1,70 @@
+import errno
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlencode
+
+import typer
+
+from debug_agent.agent.cli.agents import find_agent, find_store
+from debug_agent.agent.cli.options import RunName, StoreUrl
+from debug_agent.agent.cli.output import say
+from debug_agent.agent.cli.status import describe
+from debug_agent.agent.errors import AgentError
+
+if TYPE_CHECKING:
+    from debug_agent.agent.ui.runs import Runs
+    from debug_agent.agent.ui.server import Server
+
+USUAL_PORT = 7878
+
+
+def ui(
+    store: StoreUrl = None,
+    run: RunName = None,
+    port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help=f"Default: {USUAL_PORT}, or else any free one."),
+    ] = None,
+    browse: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
+) -> None:
+    """Serve a live web page over a store, to this machine alone, until interrupted."""
+    runs = open_runs(store, run)
+    fragment = "" if run is None else f"#/verdict?{urlencode({'run': runs.store.find_run(run)})}"
+    with _listen(runs, port) as server, suppress(KeyboardInterrupt):
+        say(f"{server.url}{fragment} shows {runs.store.url}; Ctrl-C ends it")
+        if browse:
+            import threading
+            import webbrowser
+
+            # A browser that runs in the terminal does not return while it waits for the page.
+            threading.Thread(
+                target=webbrowser.open, args=[server.url + fragment], daemon=True
+            ).start()
+        server.serve_forever()
+
+
+def open_runs(store: str | None, run: str | None) -> "Runs":
+    from debug_agent.agent.ui.runs import Runs
+
+    opened = find_store(store, run)
+    return Runs(opened, partial(_ask_agent, opened.url))
+
+
+def _ask_agent(store: str, run: str) -> dict[str, Any] | None:
+    found = find_agent(run)
+    return describe(found, run) if found is not None and found.store == store else None
+
+
+def _listen(runs: "Runs", port: int | None) -> "Server":
+    from debug_agent.agent.ui.server import Server
+
+    try:
+        return Server(runs, USUAL_PORT if port is None else port)
+    except OSError as error:
+        if port is None and error.errno == errno.EADDRINUSE:
+            return _listen(runs, 0)
+        raise AgentError(
+            f"cannot listen on port {USUAL_PORT if port is None else port}: {error.strerror}; "
+            "choose another with --port, or 0 for any"
+        ) from None

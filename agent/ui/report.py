@@ -1,0 +1,99 @@
+"""A run's findings as one HTML file: the page's own views, with their data inside."""
+
+import base64
+import hashlib
+import html
+import os
+import re
+
+from debug_agent.agent.errors import StoreError
+from debug_agent.agent.ui.query import Query
+from debug_agent.agent.ui.runs import Json, Run
+from debug_agent.agent.ui.server import STATIC, to_json
+from debug_agent.agent.ui.views import VIEWS
+
+MOST_DUMPS = 3
+
+_IMPORT = re.compile(r'^import (?:\* as (\w+)|(\{[^}]*\})) from "([^"]+)";$', re.MULTILINE)
+_EXPORT = re.compile(r"^export ((?:function|const|class) (\w+))", re.MULTILINE)
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title>
+<style>{style}</style>
+<header><span class="brand">debug-agent</span><span>{title}</span></header>
+<main><noscript>{lines}<p>The charts need JavaScript.</p></noscript></main>
+<script type="application/json" id="sections">{sections}</script>
+<script>{script}</script>
+</html>
+"""
+
+
+def report(run: Run, *, values: bool = True) -> str:
+    """Unless `values`, it holds no element of any dump."""
+    style = "\n".join(map(_read, ["vendor/uPlot.min.css", "style.css"]))
+    library = f"/*\n{_read('vendor/LICENSE')}*/\n{_read('vendor/uPlot.iife.min.js')}"
+    modules: dict[str, str] = {}
+    _bundle("report.js", modules)
+    script = "\n".join([library, "const modules = {};", *modules.values()])
+    return _PAGE.format(
+        policy=f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "base-uri 'none'; form-action 'none'",
+        title=html.escape(f"Report on run {run.name}"),
+        style=style,
+        lines="".join(f"<p>{html.escape(line)}</p>" for line in run.verdict["lines"]),
+        sections=to_json(_sections(run, values)).replace("<", r"\u003c"),
+        script=script,
+    )
+
+
+def _sections(run: Run, values: bool) -> list[Json]:
+    def section(view: str, **query: object) -> Json:
+        return {"view": view, "data": VIEWS[view](run, Query(query))}
+
+    fault = run.verdict["fault"] or {}
+    sections = [section("verdict")]
+    if sections[0]["data"]["charted"]:
+        sections.append(section("site", site=fault["site"], tensor=fault.get("tensor")))
+    for name in (fault.get("dumps") or [])[: MOST_DUMPS if values else 0]:
+        try:
+            sections.append(section("dumps", id=name))
+        except StoreError as error:
+            sections.append({"error": str(error)})
+    glance = sections[0]["data"]["heatmap"]
+    for tensor in run.tensors():
+        if tensor != glance["tensor"] or glance["matched"] > len(glance["sites"]):
+            sections.append(section("heatmap", tensor=tensor))
+    if (graphs := section("graphs"))["data"]["groups"]:
+        sections.append(graphs)
+    if (health := section("health"))["data"]["agent"] or health["data"]["dropped"]:
+        sections.append(health)
+    return sections
+
+
+def _bundle(name: str, modules: dict[str, str]) -> None:
+    """Adds a module after those that it imports: a page in one file cannot import anything."""
+
+    def link(found: re.Match[str]) -> str:
+        needed = os.path.normpath(f"{name}/../{found[3]}")
+        if needed not in modules:
+            _bundle(needed, modules)
+        return f'const {found[1] or found[2]} = modules["{needed}"];'
+
+    source = _IMPORT.sub(link, _read(name))
+    exported = ", ".join(found[2] for found in _EXPORT.finditer(source))
+    body = _EXPORT.sub(r"\1", source)
+    modules[name] = (
+        f'modules["{name}"] = (() => {{\n"use strict";\n{body}return {{{exported}}};\n}})();'
+    )
+
+
+def _read(name: str) -> str:
+    return (STATIC / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,128 @@
+"""Serves the page and its views' data to this machine alone. Nothing here writes."""
+
+import json
+import logging
+import re
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from socketserver import TCPServer
+from urllib.parse import parse_qsl
+
+from debug_agent.agent.cli.output import jsonable
+from debug_agent.agent.errors import AgentError
+from debug_agent.agent.ui.query import Query
+from debug_agent.agent.ui.runs import Json, Runs
+from debug_agent.agent.ui.views import VIEWS
+
+log = logging.getLogger("debug_agent.ui")
+
+STATIC = Path(__file__).with_name("static")
+LOOPBACK = "127.0.0.1"
+
+# Any port, since `ssh -L` may forward another. A rebound DNS name is what this keeps out.
+_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, runs: Runs, port: int) -> None:
+        """Port 0 is any free one."""
+        self.runs = runs
+        found = (path for path in STATIC.rglob("*") if path.suffix in _TYPES)
+        self.files = {f"/{path.relative_to(STATIC).as_posix()}": path for path in found}
+        self.files["/"] = STATIC / "index.html"
+        super().__init__((LOOPBACK, port), _Handler)
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # HTTPServer's asks the DNS for our name, which can hang
+
+    @property
+    def url(self) -> str:
+        return f"http://{LOOPBACK}:{self.server_address[1]}/"
+
+    def handle_error(self, request: object, client_address: object) -> None:
+        log.exception("the page could not be served; please report this")
+
+    def pulse(self, query: Query) -> Json:
+        """What the page polls. `version` changes whenever the runs that it shows do."""
+        names = self.runs.store.runs()
+        run = query.get("run") or (names[-1] if names else None)
+        shown = [name for name in (run, query.get("other")) if name in names]
+        version = [self.runs.open(name).version for name in shown]
+        return {"store": self.runs.store.url, "runs": names[::-1], "run": run, "version": version}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    """It has no method for POST and the like, which are therefore refused."""
+
+    server: Server
+    timeout = 60
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):  # the user went on to another view
+            super().handle()
+
+    def do_GET(self) -> None:
+        path, _, rest = self.path.partition("?")
+        name = path.removeprefix("/api/")
+        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            self._refuse(HTTPStatus.FORBIDDEN, f"open this page as localhost or {LOOPBACK}")
+        elif file := self.server.files.get(path):
+            self._send(HTTPStatus.OK, _TYPES[file.suffix], file.read_bytes())
+        elif name not in ("pulse", *VIEWS):
+            self._refuse(HTTPStatus.NOT_FOUND, "there is no such page; start at /")
+        elif self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin"):
+            self._refuse(HTTPStatus.FORBIDDEN, "only the page itself may ask for data")
+        else:
+            self._answer(name, Query(dict(parse_qsl(rest))))
+
+    def log_message(self, format: str, *args: object) -> None:
+        log.debug(format, *args)
+
+    def _answer(self, name: str, query: Query) -> None:
+        try:
+            if name == "pulse":
+                answer = self.server.pulse(query)
+            else:
+                answer = VIEWS[name](self.server.runs.open(query.get("run")), query)
+        except AgentError as error:
+            self._refuse(HTTPStatus.BAD_REQUEST, str(error))
+        except OSError as error:
+            self._refuse(HTTPStatus.SERVICE_UNAVAILABLE, f"cannot read the store: {error}")
+        else:
+            self._send(HTTPStatus.OK, "application/json", to_json(answer).encode())
+
+    def _refuse(self, status: HTTPStatus, message: str) -> None:
+        self._send(status, "application/json", to_json({"error": message}).encode())
+
+    def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
+        self.send_response(status)
+        own = {"Content-Type": f"{kind}; charset=utf-8", "Content-Length": str(len(body))}
+        for header, value in (_HEADERS | own).items():
+            self.send_header(header, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def to_json(answer: object) -> str:
+    return json.dumps(jsonable(answer), allow_nan=False, separators=(",", ":"))

@@ -1,0 +1,10 @@
+// A view has a `title`, `draw(data, page)`, and perhaps `controls(data, page)`.
+import * as compare from "./compare.js";
+import * as dumps from "./dumps.js";
+import * as graphs from "./graphs.js";
+import * as health from "./health.js";
+import * as heatmap from "./heatmap.js";
+import * as site from "./site.js";
+import * as verdict from "./verdict.js";
+
+export const VIEWS = { verdict, heatmap, site, dumps, graphs, compare, health };
