@@ -3,12 +3,16 @@
 import hashlib
 import ipaddress
 import os
+import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from debug_agent.protos import credentials
+from debug_agent.protos.credentials import AddressError as AddressError
+from debug_agent.protos.redact import TOKEN_VARIABLE
 from debug_agent.protos.tables import MAX_MESSAGE_BYTES
 
 if TYPE_CHECKING:
@@ -21,10 +25,12 @@ MESSAGE_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
-
-
-class AddressError(ValueError):
-    """An address that cannot be used; the message says what to do."""
+KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 30_000),
+)
+"""Over TCP, a machine that has died closes nothing."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,6 @@ class Address:
             raise AddressError(
                 f"{text!r} is not an address; set {ADDRESS_VARIABLE} to unix:PATH or HOST:PORT"
             )
-        if not _is_loopback(host):
-            raise AddressError(
-                f"{text} is not on this machine's loopback interface, and the connection is not "
-                "encrypted; use unix:PATH or 127.0.0.1:PORT"
-            )
         return cls(text, None)
 
     @classmethod
@@ -65,8 +66,24 @@ class Address:
         """gRPC reads a target as a URI, in which `?`, `#` and `%` mean something."""
         return f"unix:{quote(os.fsencode(self.socket))}" if self.socket else self.text
 
+    @property
+    def leaves_the_machine(self) -> bool:
+        return self.socket is None and not _is_loopback(self.text.rpartition(":")[0])
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """What each call must carry. A socket needs no token: its permissions guard it."""
+        value = None if self.socket else credentials.authorization()
+        if value is None and self.leaves_the_machine:
+            raise AddressError(
+                f"{self.text} is not on this machine's loopback interface, so it needs TLS and a "
+                f"token; set {TOKEN_VARIABLE} or {credentials.TOKEN_FILE_VARIABLE}, or use "
+                "unix:PATH or 127.0.0.1:PORT"
+            )
+        return () if value is None else ((credentials.HEADER, value),)
+
     def check_private(self) -> None:
-        """Refuses a default directory that another user made first, or can write to."""
+        """Refuses an open port, or a default directory that is not this user's alone."""
+        self.metadata()
         if self.socket is None or self.socket.parent != socket_directory():
             return
         try:
@@ -79,13 +96,33 @@ class Address:
                 f"{ADDRESS_VARIABLE} to a socket elsewhere"
             )
 
+    def refusal(self, error: "grpc.RpcError") -> str | None:
+        """What to tell the user, if a call has failed over the token or the certificate."""
+        if error.code().name == "UNAUTHENTICATED":
+            return f"the agent at {self.text} refused the token; set {TOKEN_VARIABLE} to its own"
+        if self.socket is None and re.search("(?i)ssl|tls|certificate", error.details() or ""):
+            return (
+                f"TLS with the agent at {self.text} failed; {credentials.AUTHORITY_VARIABLE} must "
+                f"name what signed its certificate, and {credentials.NAME_VARIABLE} a name in it"
+            )
+        return None
+
     def channel(self) -> "grpc.Channel":
         import grpc
 
         self.check_private()
         # Without a pool of its own, a new channel inherits the back-off of the last failed one.
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-        return grpc.insecure_channel(self.target, options=[*MESSAGE_OPTIONS, *options])
+        options: list[tuple[str, int | str]] = [("grpc.use_local_subchannel_pool", 1)]
+        options += [*MESSAGE_OPTIONS, ("grpc.enable_http_proxy", 0)]
+        if self.socket is not None:
+            return grpc.insecure_channel(self.target, options)
+        options += KEEPALIVE_OPTIONS
+        authority = credentials.read_pem(credentials.AUTHORITY_VARIABLE)
+        if authority is None and not self.leaves_the_machine:
+            return grpc.insecure_channel(self.target, options)
+        if name := os.environ.get(credentials.NAME_VARIABLE):
+            options.append(("grpc.ssl_target_name_override", name))
+        return grpc.secure_channel(self.target, grpc.ssl_channel_credentials(authority), options)
 
 
 def socket_directory() -> Path:

@@ -77,18 +77,26 @@ class Hello(google.protobuf.message.Message):
     STREAM_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     PID_FIELD_NUMBER: builtins.int
+    STARTED_FIELD_NUMBER: builtins.int
+    PLAN_FIELD_NUMBER: builtins.int
     stream: builtins.str
     """32 hexadecimal digits, the same on every reconnect."""
     host: builtins.str
     pid: builtins.int
+    started: builtins.float
+    """When the process attached, in Unix seconds. What was agreed before that is not for it."""
+    plan: builtins.str
+    """After a reconnect: the hash of the last plan that it received."""
     def __init__(
         self,
         *,
         stream: builtins.str = ...,
         host: builtins.str = ...,
         pid: builtins.int = ...,
+        started: builtins.float = ...,
+        plan: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "pid", b"pid", "stream", b"stream"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "pid", b"pid", "plan", b"plan", "started", b"started", "stream", b"stream"]) -> None: ...
 
 global___Hello = Hello
 
@@ -612,6 +620,24 @@ class Column(google.protobuf.message.Message):
 global___Column = Column
 
 @typing.final
+class EncodedSubjects(google.protobuf.message.Message):
+    """A Column read another way: its subjects stay encoded, so that equal ones are decoded once."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUBJECTS_FIELD_NUMBER: builtins.int
+    @property
+    def subjects(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        subjects: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["subjects", b"subjects"]) -> None: ...
+
+global___EncodedSubjects = EncodedSubjects
+
+@typing.final
 class Subject(google.protobuf.message.Message):
     """Which tensor a row describes."""
 
@@ -715,6 +741,7 @@ class Report(google.protobuf.message.Message):
     RULES_FIELD_NUMBER: builtins.int
     MISSED_STEP_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
+    STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
     step: builtins.int
     step_source: builtins.str
     plan: builtins.str
@@ -730,6 +757,8 @@ class Report(google.protobuf.message.Message):
     """Set if the plan in force came too late for the step that it was meant for."""
     world_size: builtins.int
     """How many ranks the run has; 0 if the process cannot tell."""
+    steps_per_second: builtins.float
+    """Its recent pace; 0 if it has none yet."""
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -763,9 +792,10 @@ class Report(google.protobuf.message.Message):
         rules: collections.abc.Iterable[global___ProbeReport] | None = ...,
         missed_step: builtins.int | None = ...,
         world_size: builtins.int = ...,
+        steps_per_second: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "identity", b"identity", "missed_step", b"missed_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "missed_step", b"missed_step", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "rules", b"rules", "step", b"step", "step_source", b"step_source", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "missed_step", b"missed_step", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "rules", b"rules", "step", b"step", "step_source", b"step_source", "steps_per_second", b"steps_per_second", "world_size", b"world_size"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_missed_step", b"_missed_step"]) -> typing.Literal["missed_step"] | None: ...
 
 global___Report = Report
@@ -839,6 +869,11 @@ class Status(google.protobuf.message.Message):
     STORE_ERROR_FIELD_NUMBER: builtins.int
     PROCESSES_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    DEAD_AFTER_FIELD_NUMBER: builtins.int
+    SPOOLED_BYTES_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
     version: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -850,8 +885,17 @@ class Status(google.protobuf.message.Message):
     store_error: builtins.str
     run: builtins.str
     """The run that a private agent was started for."""
+    node: builtins.str
+    """The name in this agent's files."""
+    time: builtins.float
+    """When this was true, in Unix seconds, and how much later the agent counts as dead."""
+    dead_after: builtins.float
+    spooled_bytes: builtins.int
+    """What waits on local disk for the store."""
     @property
     def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Process]: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -866,8 +910,13 @@ class Status(google.protobuf.message.Message):
         store_error: builtins.str = ...,
         processes: collections.abc.Iterable[global___Process] | None = ...,
         run: builtins.str = ...,
+        node: builtins.str = ...,
+        time: builtins.float = ...,
+        dead_after: builtins.float = ...,
+        spooled_bytes: builtins.int = ...,
+        problems: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "config_error", b"config_error", "config_hash", b"config_hash", "config_path", b"config_path", "host", b"host", "pid", b"pid", "processes", b"processes", "run", b"run", "store", b"store", "store_error", b"store_error", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "config_error", b"config_error", "config_hash", b"config_hash", "config_path", b"config_path", "dead_after", b"dead_after", "host", b"host", "node", b"node", "pid", b"pid", "problems", b"problems", "processes", b"processes", "run", b"run", "spooled_bytes", b"spooled_bytes", "store", b"store", "store_error", b"store_error", "time", b"time", "version", b"version"]) -> None: ...
 
 global___Status = Status
 
@@ -879,8 +928,11 @@ class Process(google.protobuf.message.Message):
     REPORT_FIELD_NUMBER: builtins.int
     CONNECTED_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
+    FROM_STEP_FIELD_NUMBER: builtins.int
     connected: builtins.bool
     attempt: builtins.int
+    from_step: builtins.int
+    """The step that was agreed for the last plan sent to it."""
     @property
     def hello(self) -> global___Hello: ...
     @property
@@ -892,8 +944,87 @@ class Process(google.protobuf.message.Message):
         report: global___Report | None = ...,
         connected: builtins.bool = ...,
         attempt: builtins.int = ...,
+        from_step: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hello", b"hello", "report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "connected", b"connected", "hello", b"hello", "report", b"report"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_from_step", b"_from_step", "from_step", b"from_step", "hello", b"hello", "report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_from_step", b"_from_step", "attempt", b"attempt", "connected", b"connected", "from_step", b"from_step", "hello", b"hello", "report", b"report"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_from_step", b"_from_step"]) -> typing.Literal["from_step"] | None: ...
 
 global___Process = Process
+
+@typing.final
+class Segment(google.protobuf.message.Message):
+    """---- The agent's spool: a file holds one Segment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ConfigsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    CONFIGS_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
+    @property
+    def configs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The text of configs, by hash."""
+
+    @property
+    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Spooled]: ...
+    def __init__(
+        self,
+        *,
+        configs: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        batches: collections.abc.Iterable[global___Spooled] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "configs", b"configs"]) -> None: ...
+
+global___Segment = Segment
+
+@typing.final
+class Spooled(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BATCH_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    TENSOR_FIELD_NUMBER: builtins.int
+    FIRINGS_FIELD_NUMBER: builtins.int
+    stream: builtins.str
+    """The stream that numbered the batch, and that of the process which it is about."""
+    process: builtins.str
+    host: builtins.str
+    tensor: builtins.bool
+    """Whether a tensor's file goes with it."""
+    @property
+    def batch(self) -> global___Batch: ...
+    @property
+    def firings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
+        """The steps whose statistics belong to its firings."""
+
+    def __init__(
+        self,
+        *,
+        batch: global___Batch | None = ...,
+        stream: builtins.str = ...,
+        process: builtins.str = ...,
+        host: builtins.str = ...,
+        tensor: builtins.bool = ...,
+        firings: collections.abc.Iterable[global___Range] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "firings", b"firings", "host", b"host", "process", b"process", "stream", b"stream", "tensor", b"tensor"]) -> None: ...
+
+global___Spooled = Spooled

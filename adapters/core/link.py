@@ -35,7 +35,10 @@ class Link:
         self._on_plan = on_plan
         self._report = report
         self._hello = wire.Hello(
-            stream=os.urandom(16).hex(), host=socket.gethostname(), pid=os.getpid()
+            stream=os.urandom(16).hex(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started=time.time(),
         )
         self._changed = threading.Condition()
         self._failures = 0
@@ -97,6 +100,8 @@ class Link:
                 except grpc.RpcError as error:
                     if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
                         self._guard.report(f"the agent refused our records: {error.details()}")
+                    elif refusal := self.address.refusal(error):
+                        self._guard.report(refusal)
             with self._changed:
                 self.connected = False
                 self._failures += 1
@@ -106,13 +111,14 @@ class Link:
     def _converse(self) -> None:
         from debug_agent.protos.wire_pb2_grpc import AgentStub
 
-        over = threading.Event()
+        over, metadata = threading.Event(), self.address.metadata()
         with self.address.channel() as channel:
-            self._call = AgentStub(channel).Attach(self._messages(over))
+            self._call = AgentStub(channel).Attach(self._messages(over), metadata=metadata)
             try:
                 for message in self._call:
                     if message.HasField("plan"):
                         self._on_plan(message.plan)
+                        self._hello.plan = message.plan.hash
                     before = self._outbox.acknowledged
                     self._outbox.acknowledge(message.acknowledged)
                     with self._changed:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from debug_agent.agent.errors import AgentError
+from debug_agent.agent.errors import AgentError, StoreError
 from debug_agent.agent.store.location import resolve
 from debug_agent.protos.address import Address, socket_directory
 
@@ -26,14 +26,16 @@ def ask(address: Address, *, commit: bool = False, stop: bool = False) -> "wire.
     from debug_agent.protos.wire_pb2_grpc import AgentStub
 
     with address.channel() as channel:
-        agent = AgentStub(channel)
+        agent, token = AgentStub(channel), address.metadata()
         try:
-            status: wire.Status = agent.GetStatus(wire.StatusRequest(), timeout=ANSWER_SECONDS)
+            status: wire.Status = agent.GetStatus(wire.StatusRequest(), ANSWER_SECONDS, token)
             if stop:
-                status = agent.Stop(wire.StopRequest(), timeout=STORE_SECONDS)
+                status = agent.Stop(wire.StopRequest(), STORE_SECONDS, token)
             elif commit:
-                status = agent.GetStatus(wire.StatusRequest(commit=True), timeout=STORE_SECONDS)
+                status = agent.GetStatus(wire.StatusRequest(commit=True), STORE_SECONDS, token)
         except grpc.RpcError as error:
+            if refusal := address.refusal(error):
+                raise AgentError(refusal) from None
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 return None
             raise AgentError(
@@ -75,6 +77,27 @@ def find_store(url: str | None, run: str | None = None) -> "Store":
         url = agent.store
     refresh(url)
     return open_store(url)
+
+
+def find_nodes(url: str | None, run: str | None) -> tuple[str, list["wire.Status"]]:
+    """A store's URL, and the last that each of its agents has said there."""
+    from debug_agent.agent.store import layout, roster
+    from debug_agent.agent.store.files import Files
+
+    own = None
+    if url is None:
+        if (own := find_agent(run)) is None:
+            raise absent("name the store with --store")
+        url = own.store
+    files = Files(resolve(url, Path.cwd()))
+    try:
+        layout.require(files)
+        nodes = {node.node: node for node in roster.read_roster(files).values()}
+    except OSError as error:
+        raise StoreError(f"cannot read the store at {files.url}: {error}") from None
+    if own is not None:
+        nodes[own.node] = own
+    return files.url, list(nodes.values())
 
 
 def refresh(url: str) -> None:

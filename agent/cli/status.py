@@ -1,10 +1,12 @@
+import sys
+import time
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from debug_agent.agent.cli.agents import absent, find_agent, has_run
+from debug_agent.agent.cli.agents import absent, find_agent, find_nodes, has_run
 from debug_agent.agent.cli.options import AsJson
-from debug_agent.agent.cli.output import print_json, print_table, say
+from debug_agent.agent.cli.output import is_terminal, print_json, print_table, say
 from debug_agent.agent.errors import AgentError
 
 if TYPE_CHECKING:
@@ -12,23 +14,78 @@ if TYPE_CHECKING:
 
     from debug_agent.protos import wire_pb2 as wire
 
+WATCH_SECONDS = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
 
 def status(
     run: Annotated[
         str | None, typer.Option("--run", metavar="NAME", help="Only this run. Default: all.")
     ] = None,
+    everywhere: Annotated[
+        bool, typer.Option("--all", help="Every node that writes to the store.")
+    ] = False,
+    store: Annotated[
+        str | None, typer.Option("--store", metavar="URL", help="Like --all, with no agent here.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the agent, its config, and what each probe is doing on each rank."""
+    """Show the agent, its config, and what each probe and rule is doing on each rank.
+
+    With --watch, --json prints one object a line, whenever something has changed.
+    """
+    shown = None
+    while True:
+        try:
+            now = _all_nodes(store, run) if everywhere or store else _this_node(run)
+        except AgentError as error:
+            if shown is None:
+                raise
+            now = {"error": str(error)}  # the agent may be restarting
+        if (timeless := now | {"time": None}) != shown:
+            shown = timeless
+            _show(now, as_json, watch)
+        if not watch:
+            return
+        time.sleep(WATCH_SECONDS)
+
+
+def _this_node(run: str | None) -> dict[str, Any]:
     found = find_agent(run)
     if found is None:
         raise absent()
     if run is not None and not has_run(found, run):
         known = ", ".join(sorted({p.report.identity.run for p in found.processes})) or "none"
         raise AgentError(f"no agent on this node knows a run {run!r}; known runs: {known}")
-    described = describe(found, None if run == found.run else run)
+    return describe(found, None if run == found.run else run)
+
+
+def _all_nodes(store: str | None, run: str | None) -> dict[str, Any]:
+    from debug_agent.agent.store.roster import is_alive
+
+    url, found = find_nodes(store, run)
+    if run is not None and not (found := [node for node in found if has_run(node, run)]):
+        raise AgentError(f"no node of {url} knows a run {run!r}; leave out --run to see all")
+    nodes = [describe(node, run) | {"alive": is_alive(node)} for node in found]
+    return {
+        "store": url,
+        "nodes": sorted(nodes, key=lambda node: (node["host"] or "", node["node"])),
+    }
+
+
+def _show(described: dict[str, Any], as_json: bool, watch: bool) -> None:
     if as_json:
-        print_json(described, indent=2)
+        print_json(described, indent=None if watch else 2)
+        return
+    if watch and is_terminal(sys.stdout):
+        print(end=_CLEAR_SCREEN, flush=True)
+    elif watch:
+        say(f"--- {time.strftime('%H:%M:%S')}")
+    if "error" in described:
+        say(described["error"])
+    elif "nodes" in described:
+        _print_nodes(described)
     else:
         _print(described)
 
@@ -56,9 +113,51 @@ def _fields(message: "Message") -> dict[str, Any]:
             return {key: convert(inner) for key, inner in sorted(value.items())}
         return [convert(inner) for inner in value]
 
+    def is_unset(field: Any) -> bool:
+        return bool(field.containing_oneof) and not message.HasField(field.name)
+
     return {
-        field.name: convert(getattr(message, field.name)) for field in message.DESCRIPTOR.fields
+        field.name: None if is_unset(field) else convert(getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
     }
+
+
+def _print_nodes(cluster: dict[str, Any]) -> None:
+    """A line for each node, then whatever needs attention: there may be a thousand ranks."""
+    say(f"store   {cluster['store']}")
+    if not cluster["nodes"]:
+        say("\nNo agent writes to it now.")
+        return
+    rows, remarks = [], []
+    for node in cluster["nodes"]:
+        state = "alive" if node["alive"] else f"DEAD for {time.time() - node['time']:.0f} s"
+        attached = [rank for rank in node["ranks"] if rank["connected"]]
+        for run in sorted({rank["run"] for rank in attached}) or [None]:
+            ranks = [rank for rank in attached if rank["run"] == run]
+            numbers = ",".join(str(rank["rank"]) for rank in ranks)
+            step = min((rank["step"] for rank in ranks), default=None)
+            dropped = sum(rank["dropped"] for rank in ranks)
+            fired = sum(rule["fired"] for rank in ranks for rule in rank["rules"])
+            rows.append(
+                (node["host"], state, node["config_hash"], run, numbers, step, dropped, fired)
+            )
+        said = [node["config_error"], node["store_error"], *node["problems"]]
+        said += (f"rank {r['rank']}: {line}" for r in attached for line in _troubles(r))
+        remarks += (f"{node['host']}: {line}" for line in said if line)
+    print_table(("node", "state", "config", "run", "ranks", "step", "dropped", "firings"), rows)
+    for remark in remarks:
+        say(remark)
+
+
+def _troubles(rank: dict[str, Any]) -> list[str]:
+    lines = []
+    if rank["missed_step"] is not None:
+        lines.append(
+            f"missed step {rank['missed_step']}, which config {rank['plan']} was meant for"
+        )
+    if rank["rejected_plan"]:
+        lines.append(f"rejected config {rank['rejected_plan']}: {rank['rejected_because']}")
+    return lines + [f"problem: {problem}" for problem in rank["problems"]]
 
 
 def _print(agent: dict[str, Any]) -> None:
@@ -69,6 +168,8 @@ def _print(agent: dict[str, Any]) -> None:
     say(f"store   {agent['store']}")
     if agent["store_error"]:
         say(f"        {agent['store_error']}")
+    for problem in agent["problems"]:
+        say(f"problem: {problem}")
     if not agent["ranks"]:
         say("\nNo process has attached. Call adapters.attach(), or use `debug-agent run`.")
     for rank in agent["ranks"]:
@@ -81,18 +182,20 @@ def _print_rank(rank: dict[str, Any], config_hash: str) -> None:
     say(f"\n{who}: {state} (pid {rank['pid']})")
     say(f"step {rank['step']}, counted by {rank['step_source']}")
     waiting = rank["connected"] and config_hash not in (rank["plan"], rank["rejected_plan"])
-    coming = f"; {config_hash} follows at its next step" if waiting else ""
+    agreed = rank["from_step"] is not None and rank["from_step"] > rank["plan_step"]
+    when = "once its ranks agree on a step" if rank["world_size"] > 1 else "at its next step"
+    when = f"at step {rank['from_step']}" if agreed and rank["from_step"] >= rank["step"] else when
+    coming = f"; {config_hash} follows {when}" if waiting else ""
     say(f"config {rank['plan'] or 'none'} since step {rank['plan_step']}{coming}")
-    if rank["rejected_plan"]:
-        say(f"rejected config {rank['rejected_plan']}: {rank['rejected_because']}")
     say(
         f"{rank['records']} records, {rank['dropped']} dropped, {rank['queued_bytes']} bytes queued"
     )
     for name, condition in rank["frameworks"].items():
         if condition != "not imported":
             say(f"{name}: {condition}")
-    for problem in rank["problems"]:
-        say(f"problem: {problem}")
-    if rank["probes"]:
-        columns = ("name", "matched", "fired", "dropped", "note")
-        print_table(("probe", *columns[1:]), ([p[c] for c in columns] for p in rank["probes"]))
+    for line in _troubles(rank):
+        say(line)
+    columns = ("name", "matched", "fired", "dropped", "note")
+    for kind in ("probe", "rule"):
+        if own := rank[f"{kind}s"]:
+            print_table((kind, *columns[1:]), ([entry[c] for c in columns] for entry in own))

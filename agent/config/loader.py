@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from debug_agent.agent.config.messages import describe_invalid, describe_syntax
 from debug_agent.agent.config.schema import Config
-from debug_agent.agent.config.text import read_text
+from debug_agent.agent.config.text import locate, read_text
 from debug_agent.agent.errors import ConfigError
 from debug_agent.agent.store.location import resolve
 from debug_agent.protos.runs import digest
@@ -17,7 +17,8 @@ from debug_agent.protos.runs import digest
 
 @dataclass(frozen=True)
 class Loaded:
-    path: Path
+    path: Path | str
+    """Text for a URL."""
     text: str
     config: Config
 
@@ -27,7 +28,14 @@ class Loaded:
 
     @property
     def store_url(self) -> str:
-        return resolve(self.config.store.url, self.path.parent)
+        base = self.path.parent if isinstance(self.path, Path) else self.path.rpartition("/")[0]
+        return resolve(self.config.store.url, base)
+
+    @property
+    def spool_directory(self) -> Path | None:
+        if (spool := self.config.store.spool) is None:
+            return None
+        return Path(resolve(spool, self.path.parent if isinstance(self.path, Path) else Path.cwd()))
 
     def understood(self) -> dict[str, Any]:
         """The config with its defaults filled in, as a document that means the same."""
@@ -37,11 +45,12 @@ class Loaded:
         return _without_empty(document)
 
 
-def load(path: Path) -> Loaded:
+def load(path: Path | str) -> Loaded:
+    path = locate(path)
     return parse(path, read_text(path))
 
 
-def parse(path: Path, text: str) -> Loaded:
+def parse(path: Path | str, text: str) -> Loaded:
     try:
         document = tomllib.loads(text)
         if not document:  # as it is for a moment while some editors save it
@@ -54,7 +63,7 @@ def parse(path: Path, text: str) -> Loaded:
     except (RecursionError, ValueError):
         raise ConfigError(f"{path} nests too deeply, or holds too long a number") from None
     # Not resolved: a ConfigMap's link points into a directory that each update replaces.
-    return Loaded(path.absolute(), text, config)
+    return Loaded(path.absolute() if isinstance(path, Path) else path, text, config)
 
 
 def _without_empty(table: dict[str, Any]) -> dict[str, Any]:

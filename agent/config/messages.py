@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from debug_agent.agent.config.fields import suggest
 from debug_agent.agent.config.lines import KeyLines
 from debug_agent.agent.config.schema import Config
+from debug_agent.protos.redact import without_web_addresses
 
 MAX_ERRORS = 10
 
@@ -24,7 +25,7 @@ _EXPECTED = {
 }
 
 
-def describe_syntax(path: Path, text: str, error: tomllib.TOMLDecodeError) -> str:
+def describe_syntax(path: Path | str, text: str, error: tomllib.TOMLDecodeError) -> str:
     lines = text.split("\n")
     found = re.fullmatch(r"(.*) \(at (?:line (\d+), column (\d+)|end .*)\)", str(error), re.DOTALL)
     what = found[1] if found else str(error)
@@ -48,11 +49,12 @@ def _syntax_remedy(what: str, line: str, column: int) -> str:
     return f"correct the TOML at column {column}"
 
 
-def describe_invalid(path: Path, text: str, error: ValidationError) -> str:
+def describe_invalid(path: Path | str, text: str, error: ValidationError) -> str:
     lines = KeyLines(text)
     found = sorted((lines.find(e["loc"]), _describe(e)) for e in error.errors()[:MAX_ERRORS])
     more = [f"and {n} more"] if (n := error.error_count() - MAX_ERRORS) > 0 else []
-    return "\n".join([f"{path}:{line}: {message[:1000]}" for line, message in found] + more)
+    said = [f"{path}:{line}: {without_web_addresses(message)[:1000]}" for line, message in found]
+    return "\n".join(said + more)
 
 
 def _describe(error: ErrorDetails) -> str:
@@ -66,7 +68,8 @@ def _describe(error: ErrorDetails) -> str:
         named = kind == "dict_type" or len(location) == 2
         return f"{key} must be a table; write [{location[0]}{'.NAME' * named}] above its keys"
     if kind in _EXPECTED:
-        return f"{key} must be {_EXPECTED[kind]}, not {error['input']!r}"
+        given = "" if location[-1] in ("webhook", "url") else f", not {error['input']!r}"
+        return f"{key} must be {_EXPECTED[kind]}{given}"
     if kind == "missing":
         return f"{key} is missing; add it"
     if kind == "value_error":

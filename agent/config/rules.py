@@ -1,5 +1,6 @@
 """The keys of `[rule.NAME]`."""
 
+import re
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
@@ -71,8 +72,15 @@ class Rule(Selection):
     @field_validator("webhook")
     @classmethod
     def _is_a_web_address(cls, url: str) -> str:
-        if urlsplit(url).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:  # whose message would show a part of the URL
+            usable = False
+        if not usable:
             raise ValueError("it must start with http:// or https:// and a host")
+        if not re.fullmatch("[!-~]+", url):
+            raise ValueError("it must be ASCII without spaces; percent-encode the rest")
         return url
 
     @model_validator(mode="after")

@@ -3,7 +3,14 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from debug_agent.agent.config.fields import (
     AS_LIST,
@@ -14,12 +21,14 @@ from debug_agent.agent.config.fields import (
     Section,
     SitePatterns,
     Size,
+    strings,
     suggest,
     words,
 )
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
+from debug_agent.agent.store.location import check_no_keys, is_local
 from debug_agent.protos.words import ACTIONS, STEP_SOURCES, TENSORS
 
 MAX_PROBES = 256
@@ -28,6 +37,51 @@ MAX_PROBES = 256
 class Store(Section):
     url: Name = "runs"
     max_bytes: Size = 20 << 30
+    spool: Name | None = None
+    spool_bytes: Size = 1 << 30
+    compact: bool = True
+    keep_replaced: Duration = 120.0
+
+    @field_validator("url")
+    @classmethod
+    def _holds_no_secret(cls, url: str) -> str:
+        check_no_keys(url)
+        return url
+
+    @field_validator("spool")
+    @classmethod
+    def _is_a_directory(cls, path: str) -> str:
+        if not is_local(path):
+            raise ValueError("it must be a directory on this machine's own disk")
+        return path
+
+
+class Cluster(Section):
+    margin: Duration = 1.0
+    wait: Duration = 30.0
+    dead_after: Duration = 15.0
+
+
+class Metrics(Section):
+    listen: Name | None = None
+    probes: Annotated[
+        tuple[str, ...], PlainValidator(strings, json_schema_input_type=str | list[str]), AS_LIST
+    ] = ()
+    max_series: Count = 10_000
+
+    @field_validator("listen")
+    @classmethod
+    def _has_a_port(cls, address: str) -> str:
+        found = re.fullmatch(r"[^\s/]+:([0-9]{1,5})", address)
+        if not (found and 0 < int(found[1]) < 65536):
+            raise ValueError('it must be a host and a port, such as "127.0.0.1:9464"')
+        return address
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        if self.probes and self.listen is None:
+            raise ValueError('its probes would be served nowhere; add listen = "127.0.0.1:9464"')
+        return self
 
 
 class Queue(Section):
@@ -106,6 +160,22 @@ class Config(Section):
     explain: Explain = Explain()
     compile: Compile = Compile()
     graph: dict[Name, Graph] = Field(default={})
+    cluster: Cluster = Cluster()
+    metrics: Metrics = Metrics()
+
+    @field_validator("metrics")
+    @classmethod
+    def _its_probes_can_be_served(cls, metrics: Metrics, info: ValidationInfo) -> Metrics:
+        probes = info.data.get("probe")
+        for name in metrics.probes if probes is not None else ():
+            if (probe := (probes or {}).get(name)) is None:
+                remedy = suggest(name, probes) if probes else "add it"
+                raise ValueError(f"there is no probe {name!r}; {remedy}")
+            if "stats" not in probe.actions:
+                raise ValueError(f'the probe {name!r} gives no figures; add "stats" to its actions')
+            if probe.type or probe.op or probe.source:  # a row names its site, not its probe
+                raise ValueError(f"the probe {name!r} must choose by match and exclude alone")
+        return metrics
 
     @field_validator("rule")
     @classmethod

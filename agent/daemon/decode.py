@@ -1,15 +1,14 @@
-"""Turns a batch from the wire into Arrow tables. Nothing in a batch is trusted."""
+"""Checks a batch from the wire, and holds its columns as arrays. Nothing in a batch is trusted."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from debug_agent.agent.store.schemas import SCHEMAS, SHARD
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.summary import HAS_CHECKSUM, MEASURED, NUMPY_FIELDS
+from debug_agent.protos.summary import NUMPY_FIELDS
 from debug_agent.protos.tables import STAMP, TABLES, Kind
 
 MAX_ROWS = 1 << 17
@@ -20,90 +19,114 @@ _ITEMS: dict[Kind, np.dtype[Any]] = {
     Kind.FLOAT: np.dtype("<f8"),
     Kind.TEXT: np.dtype("<i4"),
     Kind.SUBJECT: np.dtype("<i4"),
-    Kind.SUMMARY: np.dtype(NUMPY_FIELDS),
+    Kind.SUMMARY: np.dtype((np.void, np.dtype(NUMPY_FIELDS).itemsize)),  # copies faster than fields
 }
+_OBJECT_BYTES = 64
+KINDS = {name: STAMP | columns for name, columns in TABLES.items()}
 
 
 class BadMessage(ValueError):
     """A client broke the wire contract."""
 
 
-def decode_batch(batch: wire.Batch, constants: Mapping[str, object]) -> dict[str, pa.Table]:
-    """`constants` are the columns that are the same in every row, such as `run`."""
+class Cells(NamedTuple):
+    """One column. For text and subjects, `values` index `distinct`; subjects stay encoded."""
+
+    values: NDArray[Any]
+    nulls: list[int]
+    distinct: list[Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One table of one batch, with every column that its kind has."""
+
+    name: str
+    count: int
+    columns: dict[str, Cells]
+    size: int
+    """About what it takes in memory, once its text is written out for every row."""
+
+    @classmethod
+    def single(cls, name: str, row: Mapping[str, Any]) -> "Rows":
+        """A row of numbers and text that the agent itself has to say."""
+        table = wire.Table(name=name, rows=1)
+        for key, value in row.items():
+            if value is None:
+                continue
+            if (kind := KINDS[name][key]) is Kind.TEXT:
+                table.columns.add(name=key, data=bytes(4), texts=[value])
+            else:
+                table.columns.add(name=key, data=np.array([value], _ITEMS[kind]).tobytes())
+        return _decode_table(table)
+
+    def value(self, column: str, row: int) -> Any:
+        values, nulls, distinct = self.columns[column]
+        if row in nulls:
+            return None
+        return distinct[values[row]] if distinct else values[row].item()
+
+    def where(self, column: str, text: str) -> list[int]:
+        values, nulls, distinct = self.columns[column]
+        wanted = [index for index, found in enumerate(distinct) if found == text]
+        return sorted(set(np.flatnonzero(np.isin(values, wanted)).tolist()).difference(nulls))
+
+    def encode(self) -> wire.Table:
+        table = wire.Table(name=self.name, rows=self.count)
+        for name, (values, nulls, distinct) in self.columns.items():
+            column = table.columns.add(name=name, data=values.tobytes(), nulls=nulls)
+            if KINDS[self.name][name] is Kind.SUBJECT:
+                column.MergeFromString(wire.EncodedSubjects(subjects=distinct).SerializeToString())
+            else:
+                column.texts.extend(distinct)
+        return table
+
+
+def decode_batch(batch: wire.Batch) -> dict[str, Rows]:
     tables = {}
     for table in batch.tables:
         if table.name in tables or table.rows > MAX_ROWS:
             raise BadMessage(f"the table {table.name} comes twice, or has over {MAX_ROWS} rows")
-        if table.name in SCHEMAS and table.rows:
-            tables[table.name] = _decode_table(table, constants)
+        if table.name in KINDS and table.rows:
+            tables[table.name] = _decode_table(table)
     return tables
 
 
-def _decode_table(table: wire.Table, constants: Mapping[str, object]) -> pa.Table:
-    kinds, schema = STAMP | TABLES[table.name], SCHEMAS[table.name]
-    arrays: dict[str, pa.Array] = {}
-    for column in table.columns:
-        if column.name in kinds:
-            arrays |= _decode_column(column, kinds[column.name], table.rows)
-    for field in schema:
-        if field.name not in arrays:
-            arrays[field.name] = pa.repeat(
-                pa.scalar(constants.get(field.name), field.type), table.rows
-            )
-    return pa.Table.from_arrays([arrays[name] for name in schema.names], schema=schema)
+def _decode_table(table: wire.Table) -> Rows:
+    rows, given = table.rows, {column.name: column for column in table.columns}
+    columns, size = {}, 0
+    for name, kind in KINDS[table.name].items():
+        cells = _decode_column(given[name], kind, rows) if name in given else _absent(kind, rows)
+        columns[name] = cells
+        size += cells.values.nbytes + _OBJECT_BYTES * (len(cells.nulls) + len(cells.distinct) + 4)
+        if kind in (Kind.TEXT, Kind.SUBJECT):
+            size += _text_bytes(name, cells)
+    return Rows(table.name, rows, columns, size)
 
 
-def _decode_column(column: wire.Column, kind: Kind, rows: int) -> dict[str, pa.Array]:
-    data = column.data
-    if len(data) != rows * _ITEMS[kind].itemsize or max(column.nulls, default=0) >= rows:
+def _decode_column(column: wire.Column, kind: Kind, rows: int) -> Cells:
+    data, nulls = column.data, column.nulls[:]
+    if len(data) != rows * _ITEMS[kind].itemsize or max(nulls, default=0) >= rows:
         raise BadMessage(f"the column {column.name} does not have {rows} rows")
-    values = np.frombuffer(data, _ITEMS[kind])
-    if kind is Kind.SUMMARY:
-        return _summaries(values)
-    mask = None
-    if column.nulls:
-        mask = np.zeros(rows, bool)
-        mask[list(column.nulls)] = True
-    if column.name == "time":
-        return {"time": pa.array(values // 1000, SCHEMAS["stats"].field("time").type, mask=mask)}
-    if kind in (Kind.INT, Kind.FLOAT):
-        return {column.name: pa.array(values, mask=mask)}
+    distinct: list[Any] = []
     if kind is Kind.TEXT:
-        texts = list(column.texts)
-        distinct, sizes = {column.name: pa.array(texts, pa.string())}, list(map(len, texts))
-    else:
-        distinct, sizes = _subjects(column.subjects), [s.ByteSize() for s in column.subjects]
-    if values.min() < 0 or values.max() >= len(sizes):
-        raise BadMessage(f"the column {column.name} refers to a value that it does not hold")
-    if np.asarray(sizes)[values].sum() > MAX_TEXT_BYTES:
-        raise BadMessage(f"the column {column.name} holds over {MAX_TEXT_BYTES} bytes of text")
-    indices = pa.array(values, mask=mask)
-    return {name: array.take(indices) for name, array in distinct.items()}
+        distinct = column.texts[:]
+    elif kind is Kind.SUBJECT:
+        distinct = wire.EncodedSubjects.FromString(column.SerializeToString()).subjects[:]
+    return Cells(np.frombuffer(data, _ITEMS[kind]), nulls, distinct)
 
 
-def _subjects(messages: Sequence[wire.Subject]) -> dict[str, pa.Array]:
-    subjects = list(messages)
-    arrays = {
-        name: pa.array([getattr(subject, name) for subject in subjects], pa.string())
-        for name in ("site", "tensor", "path", "phase", "dtype")
-    }
-    shapes = pa.array([subject.shape[:] for subject in subjects], pa.list_(pa.int64()))
-    shards = [_shard(s.shard) if s.HasField("shard") else None for s in subjects]
-    return arrays | {"shape": shapes, "shard": pa.array(shards, SHARD)}
+def _absent(kind: Kind, rows: int) -> Cells:
+    distinct = {Kind.TEXT: [""], Kind.SUBJECT: [b""]}.get(kind)
+    return Cells(np.zeros(rows, _ITEMS[kind]), list(range(rows)), distinct or [])  # type: ignore[arg-type]
 
 
-def _shard(shard: wire.Shard) -> tuple[object, ...]:
-    return shard.device, shard.offset[:], shard.global_shape[:], shard.replica
-
-
-def _summaries(values: NDArray[Any]) -> dict[str, pa.Array]:
-    unmeasured = (values["flags"] & MEASURED) == 0
-    arrays = {"numel": pa.array(values["numel"])}
-    for name in ("nan", "inf", "zeros"):
-        arrays[name] = pa.array(values[name], mask=unmeasured)
-    for name in ("min", "max", "mean", "std", "l2"):
-        arrays[name] = pa.array(values[name], mask=np.isnan(values[name]))
-    if (present := (values["flags"] & HAS_CHECKSUM) != 0).any():
-        digits = np.frombuffer(values["checksum"].astype(">u4").tobytes().hex().encode(), "S8")
-        arrays["checksum"] = pa.array(digits, mask=~present).cast(pa.string())
-    return arrays
+def _text_bytes(name: str, cells: Cells) -> int:
+    sizes = np.fromiter(map(len, cells.distinct), np.int64, len(cells.distinct))
+    try:
+        written_out = int(sizes[cells.values.view("<u4")].sum())
+    except IndexError:
+        raise BadMessage(f"the column {name} refers to a value that it does not hold") from None
+    if written_out > MAX_TEXT_BYTES:
+        raise BadMessage(f"the column {name} holds over {MAX_TEXT_BYTES} bytes of text")
+    return written_out + int(sizes.sum())

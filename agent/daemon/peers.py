@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from debug_agent.agent.daemon.decode import BadMessage
 from debug_agent.protos import wire_pb2 as wire
@@ -13,6 +15,18 @@ from debug_agent.protos import wire_pb2 as wire
 log = logging.getLogger("debug_agent")
 
 MAX_DEPARTED = 256
+MAX_STEP = 2**62
+MAX_RANKS = 1 << 20
+MAX_PACE = 1e6
+
+
+class Origin(NamedTuple):
+    """The process that a batch has come from."""
+
+    stream: str
+    host: str
+    rank: int
+    started: float
 
 
 class Peer:
@@ -20,6 +34,12 @@ class Peer:
         self.hello = hello
         self.report = wire.Report()
         self.since = time.monotonic()
+        self.plan = hello.plan
+        self.from_step: int | None = None
+        """The hash of the last plan that it was sent, and the step agreed for that."""
+        self.stepped = self.since
+        self.pace = 0.0
+        """When its step last changed, and how many it takes in a second."""
         self.received = 0
         self.durable = 0
         """The last batch that has arrived, and the last that is stored."""
@@ -33,22 +53,36 @@ class Peer:
         identity = self.report.identity
         return f"run {identity.run!r} rank {identity.rank} (pid {self.hello.pid})"
 
+    def origin(self, rank: int) -> Origin:
+        return Origin(self.hello.stream, self.hello.host, rank, self.hello.started)
+
     def wake(self) -> None:
         """There is something to send."""
         for connection in self.connections:
             connection.set()
 
     def update(self, report: wire.Report) -> None:
+        sane = report.step < MAX_STEP and report.world_size <= MAX_RANKS
+        if not (sane and report.steps_per_second >= 0):
+            raise BadMessage("a report's step, pace or world size is out of range")
         before, self.report = self.report, report
+        if report.step != before.step:
+            now = time.monotonic()
+            # Reports alone tell the pace only roughly.
+            seen = (report.step - before.step) / max(now - self.stepped, 0.1) if before.plan else 0
+            self.pace, self.stepped = min(max(report.steps_per_second or seen, 0), MAX_PACE), now
         if report.identity != before.identity:
             log.info("%s attached", self)
         if report.plan != before.plan and report.plan:
             log.info("%s applied config %s at step %d", self, report.plan, report.plan_step)
         warnings = set(report.problems) | {
-            f"probe {probe.name!r}: {probe.note}"
-            for probe in report.probes
+            f"{kind} {probe.name!r}: {probe.note}"
+            for kind, probes in (("probe", report.probes), ("rule", report.rules))
+            for probe in probes
             if probe.dropped or probe.note.startswith("matched nothing")
         }
+        if report.HasField("missed_step"):
+            warnings.add(f"config {report.plan} came too late for step {report.missed_step}")
         if report.rejected_plan:
             warnings.add(f"rejected config {report.rejected_plan}: {report.rejected_because}")
         for warning in sorted(warnings - self._logged):
@@ -62,6 +96,7 @@ class Peer:
             report=self.report,
             connected=bool(self.connections),
             attempt=self.attempts.get((identity.run, identity.rank), 0),
+            from_step=self.from_step,
         )
 
 
@@ -72,11 +107,17 @@ class Peers:
     def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._peers.values()))
 
+    def get(self, stream: str) -> Peer | None:
+        return self._peers.get(stream)
+
     @contextmanager
     def connection(self, hello: wire.Hello) -> Iterator[tuple[Peer, asyncio.Event]]:
         if not re.fullmatch("[0-9a-f]{32}", hello.stream) or len(hello.host) > 255:
             raise BadMessage("a stream must open with a Hello that has 32 hexadecimal digits")
+        if not math.isfinite(hello.started):
+            raise BadMessage("a Hello's time must be finite")
         peer, woken = self._peers.setdefault(hello.stream, Peer(hello)), asyncio.Event()
+        peer.hello, peer.plan = hello, hello.plan  # the last plan may have been lost on the way
         peer.connections.add(woken)
         try:
             yield peer, woken

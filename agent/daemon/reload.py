@@ -11,11 +11,15 @@ from watchdog.observers import Observer
 
 from debug_agent.agent.config.loader import Loaded, parse
 from debug_agent.agent.config.plan import Planner
+from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.text import read_text
+from debug_agent.agent.daemon.blocking import in_background
 from debug_agent.agent.errors import ConfigError
+from debug_agent.protos import wire_pb2 as wire
 
 log = logging.getLogger("debug_agent")
 
+MAX_KNOWN = 32
 POLL_SECONDS = 0.5
 SETTLE_SECONDS = 0.05
 """The file must read the same twice, this far apart: half of a TOML file is often valid TOML."""
@@ -25,10 +29,16 @@ class Reloader:
     def __init__(self, loaded: Loaded) -> None:
         self._planner = Planner()
         self.loaded = loaded
-        self.plan = self._planner.plan(loaded)
+        self.known: dict[str, tuple[Loaded, wire.Plan]] = {}
+        """Recent configs, by hash: a run's ranks may be some edits behind the file."""
+        self._remember(loaded)
         self.error = ""
         """Why the file as it is now is not the plan in force."""
         self._hint = asyncio.Event()
+
+    def find_rule(self, name: str, config_hash: str) -> Rule | None:
+        loaded = self.known[config_hash][0] if config_hash in self.known else self.loaded
+        return loaded.config.rule.get(name)
 
     async def follow(self, changed: Callable[[], None]) -> None:
         seen = (self.loaded.text, "")
@@ -49,7 +59,7 @@ class Reloader:
     async def _read(self) -> tuple[str, str]:
         """The text, or why there is none. In a thread, since a network file system may hang."""
         try:
-            return await asyncio.to_thread(read_text, self.loaded.path), ""
+            return await in_background(lambda: read_text(self.loaded.path)), ""
         except ConfigError as error:
             return "", str(error)
 
@@ -64,7 +74,12 @@ class Reloader:
                     f"{before.path}: [store] url cannot change from {before.store_url} while the "
                     "agent runs; put it back, or restart the agent"
                 )
-            self.plan = self._planner.plan(loaded)
+            if loaded.spool_directory != before.spool_directory:
+                raise ConfigError(
+                    f"{before.path}: [store] spool cannot change while the agent runs; put it "
+                    "back, or restart the agent"
+                )
+            self._remember(loaded)
         except ConfigError as error:
             self.error = str(error)
             log.error("keeping config %s: %s", before.hash, error)
@@ -74,9 +89,19 @@ class Reloader:
             log.info("loaded config %s", loaded.hash)
         return loaded.hash != before.hash
 
+    def _remember(self, loaded: Loaded) -> None:
+        plan = self._planner.plan(loaded)
+        self.known.pop(loaded.hash, None)
+        self.known[loaded.hash] = loaded, plan
+        if len(self.known) > MAX_KNOWN:
+            del self.known[next(iter(self.known))]
+
     @contextmanager
     def _file_events(self) -> Iterator[None]:
         loop, path = asyncio.get_running_loop(), self.loaded.path
+        if not isinstance(path, Path):
+            yield
+            return
         handler = _Hints(path, lambda: loop.call_soon_threadsafe(self._hint.set))
         observer = Observer()
         # Directories are watched, because editors and ConfigMaps replace the file itself.

@@ -12,20 +12,28 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from debug_agent.agent.config.loader import Loaded
+from debug_agent.agent.daemon.cluster.run import Node
+from debug_agent.agent.daemon.courier import Courier
 from debug_agent.agent.daemon.ingest import Ingest
 from debug_agent.agent.daemon.listener import claim, taken
 from debug_agent.agent.daemon.peers import Peers
 from debug_agent.agent.daemon.reload import Reloader
+from debug_agent.agent.daemon.security import TokenCheck, server_credentials
 from debug_agent.agent.daemon.service import Service
+from debug_agent.agent.daemon.spool import ONCE, Spool, spool_root
+from debug_agent.agent.daemon.webhooks import Webhooks
+from debug_agent.agent.errors import AgentError
 from debug_agent.agent.store.layout import slug
 from debug_agent.agent.store.writer import StoreWriter
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.address import MESSAGE_OPTIONS, Address
+from debug_agent.protos.address import KEEPALIVE_OPTIONS, MESSAGE_OPTIONS, Address
 from debug_agent.protos.runs import digest
 from debug_agent.protos.wire_pb2_grpc import add_AgentServicer_to_server
 
 log = logging.getLogger("debug_agent")
 
+NODE_VARIABLE = "DEBUG_AGENT_NODE"
+"""Names the node where the host name does not outlive the agent, as in a pod."""
 SERVICE_NAME = wire.DESCRIPTOR.services_by_name["Agent"].full_name
 
 
@@ -36,12 +44,8 @@ async def serve(
     with ExitStack() as claimed:
         claimed.enter_context(claim(address))
         server = _bind(address)
-        # A restarted agent has the same name, and so takes over its own ledgers.
-        host = socket.gethostname()
-        node = f"{slug(host).rpartition('-')[0][:24]}-{digest(host + address.text)}"
-        reloader, peers = Reloader(loaded), Peers()
-        ingest = Ingest(StoreWriter(loaded.store_url, node), loaded, peers)
-        service = Service(_about(loaded, address, run), reloader, ingest, peers)
+        node = _assemble(loaded, address, private=bool(run))
+        service = Service(_about(loaded, address, run, node.store.node), node)
         add_AgentServicer_to_server(service, server)  # type: ignore[arg-type]
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -50,8 +54,10 @@ async def serve(
 
         async with asyncio.TaskGroup() as group:
             tasks = [
-                group.create_task(reloader.follow(service.config_changed)),
-                group.create_task(ingest.keep_committing()),
+                group.create_task(node.reloader.follow(service.config_changed)),
+                group.create_task(node.ingest.keep_committing()),
+                group.create_task(node.ingest.keep_tidying()),
+                group.create_task(service.heartbeat.keep_beating()),
             ]
             log.info(
                 "listening at %s; config %s; store %s", address.text, loaded.hash, loaded.store_url
@@ -62,10 +68,7 @@ async def serve(
                 task.cancel()
 
         await checks.enter_graceful_shutdown()
-        if await service.drain():
-            ingest.close()
-        else:
-            ingest.error = ingest.error or "the store did not answer in time"
+        await service.drain()
         # `stop` returns with the address free, so that a `start` can follow at once.
         closing = asyncio.create_task(server.stop(grace=2))
         await asyncio.sleep(0)
@@ -74,21 +77,51 @@ async def serve(
     return service.status()
 
 
-def _bind(address: Address) -> grpc.aio.Server:
-    server = grpc.aio.server(options=[*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)])
+def _assemble(loaded: Loaded, address: Address, *, private: bool) -> Node:
+    # A restarted agent has the same name, and so takes over its own ledgers and spool.
+    host = _host()
+    name = f"{slug(host).rpartition('-')[0][:24]}-{digest(host + address.text)}"
+    store, reloader, peers = StoreWriter(loaded.store_url, name), Reloader(loaded), Peers()
+    directory = spool_root(loaded.spool_directory, loaded.store_url) / (name + ONCE * private)
     try:
-        server.add_insecure_port(address.target)
+        spool = Spool(directory)
+    except OSError as error:
+        raise AgentError(
+            f"cannot open the spool {directory}: {error}; set [store] spool to a directory on "
+            "this machine's own disk"
+        ) from None
+    ingest = Ingest(Courier(store, spool, loaded.config.store), loaded, peers)
+    return Node(store, reloader, peers, ingest, Webhooks())
+
+
+def _host() -> str:
+    return os.environ.get(NODE_VARIABLE) or socket.gethostname()
+
+
+def _bind(address: Address) -> grpc.aio.Server:
+    checks = [TokenCheck(value) for _, value in address.metadata()]
+    tls = server_credentials(address)
+    options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
+    options += KEEPALIVE_OPTIONS if address.socket is None else ()
+    server = grpc.aio.server(options=options, interceptors=checks)
+    try:
+        if tls is None:
+            server.add_insecure_port(address.target)
+        else:
+            server.add_secure_port(address.target, tls)
     except RuntimeError:
-        raise taken(address) from None
+        hint = "" if tls is None else "; or else the TLS key does not belong to the certificate"
+        raise AgentError(f"{taken(address)}{hint}") from None
     if address.socket is not None:
         address.socket.chmod(0o600)
     return server
 
 
-def _about(loaded: Loaded, address: Address, run: str) -> wire.Status:
+def _about(loaded: Loaded, address: Address, run: str, node: str) -> wire.Status:
     return wire.Status(
         version=version("ml-debug-agent"),
-        host=socket.gethostname(),
+        host=_host(),
+        node=node,
         pid=os.getpid(),
         address=address.text,
         config_path=str(loaded.path),

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
 from typing import Any
 
 import grpc
 
+from debug_agent.agent.daemon.cluster.coordinator import Coordinator, Sent
+from debug_agent.agent.daemon.cluster.run import Node
 from debug_agent.agent.daemon.decode import BadMessage
-from debug_agent.agent.daemon.ingest import Ingest
-from debug_agent.agent.daemon.peers import Peer, Peers
-from debug_agent.agent.daemon.reload import Reloader
+from debug_agent.agent.daemon.heartbeat import Heartbeat
+from debug_agent.agent.daemon.metrics import Metrics
+from debug_agent.agent.daemon.peers import Peer
 from debug_agent.agent.daemon.upload import Upload
 from debug_agent.protos import wire_pb2 as wire
 
@@ -22,16 +25,21 @@ COMMIT_SECONDS = 20.0
 
 
 class Service:
-    def __init__(
-        self, about: wire.Status, reloader: Reloader, ingest: Ingest, peers: Peers
-    ) -> None:
+    def __init__(self, about: wire.Status, node: Node) -> None:
         self.stop_wanted = asyncio.Event()
         self.stopped = asyncio.Event()
+        self.heartbeat = Heartbeat(node.store, self.status)
         self._about = about
-        self._reloader = reloader
-        self._ingest = ingest
-        self._peers = peers
+        self._reloader = node.reloader
+        self._ingest = node.ingest
+        self._peers = node.peers
+        self._webhooks = node.webhooks
+        self._coordinator = Coordinator(node)
+        self._metrics = Metrics(self.status, node.ingest.received)
         self._receivers: set[asyncio.Task[None]] = set()
+        self._loss = ""
+        node.ingest.listeners += [self._coordinator.observe, self._metrics.observe]
+        self._metrics.configure(node.reloader.loaded.config)
 
     async def Attach(self, requests: AsyncIterator[wire.Up], context: Any) -> None:
         try:
@@ -44,7 +52,7 @@ class Service:
 
     async def GetStatus(self, request: wire.StatusRequest, _context: Any) -> wire.Status:
         if request.commit:
-            await self.commit()
+            await _in_time(self._ingest.commit())
         return self.status()
 
     async def Stop(self, _request: wire.StopRequest, _context: Any) -> wire.Status:
@@ -53,33 +61,38 @@ class Service:
         return self.status()
 
     def status(self) -> wire.Status:
+        problems = [self._metrics.problem, self.heartbeat.problem, *self._coordinator.problems()]
         status = wire.Status(
             config_hash=self._reloader.loaded.hash,
-            config_error=self._reloader.error.encode(errors="backslashreplace").decode(),
-            store_error=self._ingest.error.encode(errors="backslashreplace").decode(),
+            config_error=_utf8(self._reloader.error),
+            store_error=_utf8(self._ingest.courier.error or self._loss),
             processes=[peer.status() for peer in self._peers if peer.report.HasField("identity")],
+            time=time.time(),
+            dead_after=self._reloader.loaded.config.cluster.dead_after,
+            spooled_bytes=self._ingest.courier.spool.used,
+            problems=map(_utf8, filter(None, problems)),
         )
         status.MergeFrom(self._about)
         return status
 
     def config_changed(self) -> None:
         self._ingest.configure(self._reloader.loaded)
-        for peer in self._peers:
-            peer.wake()
+        self._metrics.configure(self._reloader.loaded.config)
+        self._coordinator.config_changed()
 
-    async def commit(self) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(COMMIT_SECONDS):
-                return await self._ingest.commit()
-        return False
-
-    async def drain(self) -> bool:
+    async def drain(self) -> None:
         """Ends every stream, having stored and acknowledged what it brought."""
         if self._receivers:  # a process that has just ended may have left records in its socket
             await asyncio.wait(self._receivers, timeout=0.25)
+        await self._coordinator.close()
         for receiver in self._receivers:
             receiver.cancel()
-        return await self.commit()
+        self._metrics.close()
+        stored, *_ = await asyncio.gather(
+            _in_time(self._ingest.commit()), self._webhooks.finish(), self.heartbeat.leave()
+        )
+        self._loss = "" if stored else "the store did not answer in time"
+        await self._ingest.courier.close()
 
     async def _converse(
         self, peer: Peer, woken: asyncio.Event, requests: AsyncIterator[wire.Up], context: Any
@@ -88,14 +101,15 @@ class Service:
         self._receivers.add(receiver)
         receiver.add_done_callback(self._receivers.discard)
         receiver.add_done_callback(lambda _: woken.set())
-        plan, acknowledged = None, 0
+        # A process that is due no plan still needs an answer, to know that it is connected.
+        sent, acknowledged = Sent(), -1 if peer.plan else 0
         try:
             while True:
                 woken.clear()
                 if ended := receiver.done():
-                    await self.commit()
-                if plan is not self._reloader.plan:
-                    await context.write(wire.Down(plan=(plan := self._reloader.plan)))
+                    await _in_time(self._ingest.secure())
+                for plan in list(self._coordinator.plans(peer, sent)):
+                    await context.write(wire.Down(plan=plan))
                 if acknowledged != peer.durable:
                     await context.write(wire.Down(acknowledged=(acknowledged := peer.durable)))
                 if ended:
@@ -109,11 +123,14 @@ class Service:
 
     async def _receive(self, peer: Peer, requests: AsyncIterator[wire.Up]) -> None:
         upload: Upload | None = None
+        place = None
         try:
             async for message in requests:
                 match message.WhichOneof("body"):
                     case "report":
-                        peer.update(message.report)
+                        peer.update(report := message.report)
+                        if place != (place := (report.identity, report.world_size)):
+                            self._coordinator.attached(peer)
                     case "chunk":
                         upload = upload or await self._ingest.begin_upload(message.chunk.subject)
                         await asyncio.to_thread(upload.write, message.chunk)
@@ -125,3 +142,14 @@ class Service:
         finally:
             if upload is not None:
                 upload.discard()
+
+
+async def _in_time(commit: Awaitable[bool]) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(COMMIT_SECONDS):
+            return await commit
+    return False
+
+
+def _utf8(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -90,6 +91,16 @@ class Files:
     def sizes(self, directory: str) -> dict[str, int]:
         return {name: entry.size for name, entry in self.entries(directory).items()}
 
+    def usage(self, directory: str) -> tuple[int, float]:
+        """The bytes of all files below a directory, and when the newest was written."""
+        size, newest = 0, 0.0
+        with suppress(FileNotFoundError), self._asking():
+            for entry in self.fs.find(self.full(directory), detail=True).values():
+                written = entry.get("mtime") or entry.get("LastModified") or 0
+                written = written.timestamp() if isinstance(written, datetime) else float(written)
+                size, newest = size + entry["size"], max(newest, written)
+        return size, newest
+
     @contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
         with self._asking():
@@ -97,9 +108,16 @@ class Files:
         with file:
             yield file
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, at_most: int | None = None) -> bytes:
         with self._asking():
-            return bytes(self.fs.cat_file(self.full(path)))
+            if at_most is not None:  # a range that starts past the end is an error in S3
+                at_most = min(at_most, self.fs.size(self.full(path)))
+            return b"" if at_most == 0 else bytes(self.fs.cat_file(self.full(path), end=at_most))
+
+    def upload(self, path: str, data: bytes) -> None:
+        """For an object store, where a write is atomic by itself."""
+        with self._asking():
+            self.fs.pipe_file(self.full(path), data)
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), self._asking():

@@ -39,6 +39,14 @@ def check_format(files: Files) -> bool:
     return True
 
 
+def require(files: Files) -> None:
+    if not check_format(files):
+        raise StoreError(
+            f"there is no store at {files.url}; give the place that [store] url names, "
+            f"which holds {MARKER}"
+        )
+
+
 def slug(name: str) -> str:
     """A file name that is recognisable, safe everywhere, and different for different names."""
     return f"{re.sub(r'[^A-Za-z0-9_]+', '-', name)[:48].strip('-') or 'x'}-{digest(name)}"

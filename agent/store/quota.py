@@ -95,7 +95,9 @@ class Quota:
     def _beyond_the_rules_share(self, limit: int) -> Iterable[Part]:
         """Here the oldest stay, since the first fault explains the later ones."""
         room, beyond = limit * RULES_SHARE, []
-        for part in sorted((p for p in self.parts if p.name.rule), key=lambda p: p.table == "dumps"):
+        for part in sorted(
+            (p for p in self.parts if p.name.rule), key=lambda p: p.table == "dumps"
+        ):
             if part.size <= room:
                 room -= part.size
             else:

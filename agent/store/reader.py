@@ -42,12 +42,7 @@ class Store:
         self._damaged: set[str] = set()
         self._news: News | None = None
         with self._reading():
-            exists = layout.check_format(files)
-        if not exists:
-            raise StoreError(
-                f"there is no store at {self.url}; give the place that [store] url names, "
-                f"which holds {layout.MARKER}"
-            )
+            layout.require(files)
 
     def runs(self) -> list[str]:
         """The names of the runs; the one that was last written to comes last."""

@@ -25,6 +25,9 @@ class Staging:
 
     def put(self, path: str, data: bytes, *, durably: bool = True) -> None:
         """Publishes a small file."""
+        if not self._files.is_local:
+            self._files.upload(path, data)
+            return
         staged = self.new_path()
         try:
             staged.write_bytes(data)

@@ -65,7 +65,7 @@ def test_a_store_that_cannot_be_written_shows_in_status_and_catches_up(agent):
         assert "cannot write the store" in wait_for(lambda: agent.status()["store_error"])
         obstacle.unlink()
         client.commit()
-    assert agent.status()["store_error"] is None
+    wait_for(lambda: agent.status()["store_error"] is None, "the spool to empty")
     assert agent.values("SELECT count(*) FROM stats") == [1]
 
 

@@ -82,7 +82,9 @@ def test_shards_merge_with_replicas_counted_once(written):
 def test_any_parquet_reader_can_use_it(written):
     files = sorted(Path(written).glob("runs/plain-*/stats/*.parquet"))
     assert [pq.read_table(file)["step"].to_pylist() for file in files] == [[0], [1]]
-    assert duckdb.sql(f"SELECT count(*) FROM '{written}/runs/*/stats/*.parquet'").fetchall() == [(8,)]
+    assert duckdb.sql(f"SELECT count(*) FROM '{written}/runs/*/stats/*.parquet'").fetchall() == [
+        (8,)
+    ]
 
 
 @pytest.mark.parametrize("victim", [0, 1])

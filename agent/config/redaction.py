@@ -1,0 +1,23 @@
+"""The text of a config as the store may keep it."""
+
+import tomlkit
+
+from debug_agent.agent.config.loader import Loaded
+from debug_agent.protos.redact import HIDDEN, without_web_addresses
+
+
+def public_text(loaded: Loaded) -> str:
+    """Without the URLs of webhooks, however they are spelt, and those in comments."""
+    text = loaded.text
+    if hooked := [name for name, rule in loaded.config.rule.items() if rule.webhook]:
+        try:
+            document = tomlkit.parse(text)
+            for name in hooked:
+                document["rule"][name]["webhook"] = f"https://{HIDDEN}"  # type: ignore[index]
+            text = document.as_string()
+        except tomlkit.exceptions.TOMLKitError:  # it is stricter than tomllib in places
+            understood = loaded.understood()
+            for name in hooked:
+                understood["rule"][name]["webhook"] = f"https://{HIDDEN}"
+            text = tomlkit.dumps(understood)
+    return without_web_addresses(text)
