@@ -18,7 +18,6 @@ class HuggingFaceAdapter(TrainerAdapter):
         self._defaults = compat.default_callbacks()
         self._defaults.append(DebugAgentCallback)
         for handler in instances(CallbackHandler):
-            self.steps.claim(self)
             if not any(isinstance(known, DebugAgentCallback) for known in handler.callbacks):
                 handler.add_callback(DebugAgentCallback)
 
@@ -35,6 +34,11 @@ class DebugAgentCallback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         HuggingFaceAdapter.prepare(kwargs.get("model"))
+
+    def on_prediction_step(
+        self, args: Any, state: TrainerState, control: Any, **kwargs: Any
+    ) -> None:
+        HuggingFaceAdapter.prepare(kwargs.get("model"))  # if the Trainer was made before `attach`
 
     def on_train_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         HuggingFaceAdapter.prepare(kwargs.get("model"))  # `model_init` makes a new one each time

@@ -28,32 +28,32 @@ class Steps:
         self._left_at: int | None = None
         self._model: Callable[[], object] = lambda: None
 
-    def claim(self, leader: "TrainerAdapter") -> None:
-        """Stops optimizers and model calls from counting, so that evaluation takes no step."""
-        clock = self._runtime.clock
-        if self._runtime.plan.step_source != "auto":
+    def prepare(self, model: object) -> None:
+        """Model calls stop counting, so that evaluation takes no step. Optimizers still do: a
+        script may train in a loop of its own, and use the library only to evaluate.
+
+        The library's model gets the plain site names, whichever module happens to run first.
+        """
+        self._runtime.clock.expect("optimizer")
+        if self._runtime.discovers and model is not None and model is not self._model():
+            self._model = weakref.ref(model)
+            self._runtime.frameworks.adopt(model, "")
+
+    def start(self, leader: "TrainerAdapter", number: int) -> None:
+        """Says that the library is training, at step `number`, which may be the current one."""
+        runtime, clock = self._runtime, self._runtime.clock
+        runtime.wake()  # the plan says whose numbers count
+        if runtime.plan.step_source != "auto":
             self._left_at = None
             return
         if self.leader is None:
             self.yielded = clock.source == "user"
         elif self._left_at not in (None, clock.moment.step):
             self.yielded = True
+        self.leader, self._left_at = leader, number
         clock.expect("user")
-        self.leader, self._left_at = leader, clock.moment.step
-
-    def start(self, leader: "TrainerAdapter", number: int) -> None:
-        """Says that the library is at step `number`, which may be the current one."""
-        self._runtime.wake()  # the plan says whose numbers count
-        self.claim(leader)
-        if not self.yielded and self._left_at not in (None, number):
-            self._left_at = number
-            self._runtime.signal("user", number=number)
-
-    def adopt(self, model: object) -> None:
-        """Gives the trained model the plain names, whichever module happens to run first."""
-        if self._runtime.discovers and model is not None and model is not self._model():
-            self._model = weakref.ref(model)
-            self._runtime.frameworks.adopt(model, "")
+        if not self.yielded and number != clock.moment.step:
+            runtime.signal("user", number=number)
 
 
 class TrainerAdapter(Adapter):
@@ -81,8 +81,7 @@ class TrainerAdapter(Adapter):
     def prepare(cls, model: object) -> None:
         if (adapter := cls.current()) is not None:
             with adapter.runtime.guard:
-                adapter.steps.claim(adapter)
-                adapter.steps.adopt(model)
+                adapter.steps.prepare(model)
 
     @classmethod
     def start(cls, trainer: Counting) -> None:

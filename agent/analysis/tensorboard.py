@@ -122,7 +122,7 @@ def _save(
         earlier = list(folder.glob(_FILE.format("*")))
         draft.replace(target)
         for path in earlier:
-            path.unlink(missing_ok=True)
+            path.write_bytes(b"")  # a TensorBoard that is reading it stalls if it disappears
     finally:
         draft.unlink(missing_ok=True)
     return Written(rank, target, count)

@@ -25,6 +25,8 @@ DESCRIPTIONS = {
     "Config": {
         "store": "Where records go.",
         "queue": "What a training process may hold for the agent; the rest is counted as dropped.",
+        "cluster": "How the agents of a run's nodes agree, through the store.",
+        "metrics": "An endpoint for Prometheus.",
         "step": "How steps are counted.",
         "probe": "Each [probe.NAME] records something at the sites that it chooses.",
         "rule": "Each [rule.NAME] watches for a condition, and stores nothing until it fires.",
@@ -35,6 +37,20 @@ DESCRIPTIONS = {
     "Store": {
         "url": "A directory, relative to this file, or a URL such as s3://bucket/prefix.",
         "max_bytes": "For each run and node. The oldest data goes first.",
+        "spool": "A directory on this machine's disk, where records wait while the store is down.",
+        "spool_bytes": "How much the spool may hold.",
+        "compact": "Merge small files into larger ones.",
+        "keep_replaced": "How long files that were merged stay, for readers that have listed them.",
+    },
+    "Cluster": {
+        "margin": "How far ahead the step is chosen at which all ranks switch to an edit.",
+        "wait": "How long to wait for a node that has not seen an edit, or a rank that is behind.",
+        "dead_after": "A node that has been silent for this long counts as gone.",
+    },
+    "Metrics": {
+        "listen": 'A host and a port, such as "127.0.0.1:9464".',
+        "probes": "The probes whose latest statistics are served too.",
+        "max_series": "The most tensors, over all ranks, that are served.",
     },
     "Queue": {"rows": "Memory for rows.", "tensors": "Memory for copies of tensors."},
     "Step": {"source": "auto, user, optimizer, sync, model, or the name of a model or function."},
