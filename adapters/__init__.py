@@ -16,9 +16,11 @@ if TYPE_CHECKING:
         scope,
         step,
     )
+    from debug_agent.adapters.core.rules.stop import StopRun
 
 __all__ = [
     "AttachError",
+    "StopRun",
     "attach",
     "detach",
     "flush",
@@ -39,7 +41,8 @@ if not TYPE_CHECKING:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         api = import_module("debug_agent.adapters.api")
-        globals().update({public: getattr(api, public) for public in __all__})
+        stop = import_module("debug_agent.adapters.core.rules.stop")
+        globals().update({public: (vars(stop) | vars(api))[public] for public in __all__})
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -3,15 +3,18 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 from debug_agent import adapters
+from debug_agent.adapters.core.report import build_report
 from debug_agent.adapters.core.session import session
 from debug_agent.agent import open_store
 from debug_agent.agent.cli.agents import ask
@@ -35,9 +38,15 @@ def wait_for(condition, what="a condition", timeout=PATIENCE):
     return value
 
 
-def free_port():
-    import socket
+def _family(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return [pid, *(member for child in children for member in _family(child))]
 
+
+def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
@@ -104,7 +113,11 @@ class Agent:
         """Ends every process that was started here, with its children."""
         for child in self._children:
             if child.poll() is None:
-                os.killpg(child.pid, signal.SIGKILL)
+                for pid in _family(
+                    child.pid
+                ):  # torchrun's workers have process groups of their own
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
             with child:
                 pass
         self._temporary.cleanup()
@@ -201,7 +214,6 @@ class Watch:
     def status(self):
         """This process, as `status` shows it."""
         assert adapters.flush(PATIENCE)
-        from debug_agent.adapters.core.report import build_report
 
         def current():
             ranks = self.agent._ask().processes

@@ -1,7 +1,9 @@
 """Counts steps by the best source that the program turns out to have."""
 
+import itertools
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -39,10 +41,17 @@ class Clock:
         self._leader: Callable[[], object] = lambda: None
         self._counting: str | None = None
         self._doubtful: list[Moment] = []
+        self._advances: deque[float] = deque(maxlen=10)
 
     @property
     def source(self) -> str:
         return self._best if self._forced == "auto" else self._forced
+
+    @property
+    def pace(self) -> float:
+        """Recent steps a second. By the median, so that one pause does not count."""
+        gaps = sorted(b - a for a, b in itertools.pairwise(list(self._advances)))
+        return 1 / max(gaps[(len(gaps) - 1) // 2], 1e-6) if gaps else 0.0
 
     def configure(self, config: str, source: str) -> None:
         if source != self._forced:
@@ -77,6 +86,7 @@ class Clock:
     def advance(self, number: int | None = None) -> None:
         """Starts the next step, or step `number`."""
         now, ended = time.monotonic(), self.moment
+        self._advances.append(now)
         step, held_until = ended.step + 1, ended.held_until
         if self._counting not in (None, self.source):
             # A better source speaks for the first time: all that went before was its first step.

@@ -38,8 +38,9 @@ class Explainer:
 
     def wants(self, kind: Kind) -> bool:
         """Ask before doing the work of finding a cause. It can change between steps."""
-        explain = self._runtime.plan.explain
-        return explain.executions if kind == "execution" else explain.compilations
+        judge = self._runtime.judge
+        for_a_rule = kind == "compilation" and bool(judge.states and judge.live("recompiles"))
+        return for_a_rule or self._is_asked_for(kind)
 
     def explain(
         self,
@@ -52,6 +53,11 @@ class Explainer:
     ) -> None:
         """`frames` are as from `Library.frames`: innermost first, each `file:line in name`."""
         found = Explanation(kind, cause, message, "\n".join(frames), graph)
+        if kind == "compilation":
+            line = frames[0].rpartition(" in ")[0] if frames else ""
+            self._runtime.judge.compiled(line, f"{cause}: {message}", found.frames)
+        if not self._is_asked_for(kind):
+            return
         with self._lock:
             if found in self._seen:
                 self._repeats[found] += 1
@@ -82,6 +88,10 @@ class Explainer:
         """Has everything printed afresh, as after an edit."""
         self.tally()
         self._seen.clear()
+
+    def _is_asked_for(self, kind: Kind) -> bool:
+        explain = self._runtime.plan.explain
+        return explain.executions if kind == "execution" else explain.compilations
 
     def _store(self, found: Explanation, count: int, duration_ns: int | None) -> None:
         self._runtime.recorder.event(

@@ -18,6 +18,7 @@ RANK_VARIABLES = (
     "MV2_COMM_WORLD_RANK",
     "SLURM_PROCID",
 )
+SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Placement:
     rank: int
     agree: Callable[[str], str] | None = None
     """Offers a run name and returns the first that any rank offered. Never a collective."""
+    size: int = 0
+    """How many ranks there are; 0 if the framework does not say."""
 
 
 class Launch:
@@ -40,6 +43,8 @@ class Launch:
 
     def __init__(self, run: str | None, rank: int | None, report: Callable[[str], None]) -> None:
         self.given_rank = rank
+        self.world_size = 0
+        """0 if it is not known."""
         self._report = report
         self._agreed = run or os.environ.get(RUN_VARIABLE) or None
         self._own = os.environ.get(LAUNCH_VARIABLE) or new_run_name()
@@ -54,6 +59,16 @@ class Launch:
         if rank is None:
             rank = placement.rank if placement is not None else self._environment_rank()
         self.identity = Identity(self._agreed or self._own, rank)
+        self.world_size = self._size(placement)
+
+    def _size(self, placement: Placement | None) -> int:
+        if placement is not None and placement.size:
+            return placement.size
+        for variable in SIZE_VARIABLES:
+            if (text := os.environ.get(variable, "")).isdecimal() and len(text) < 10:
+                return int(text)
+        ranked = self.given_rank is not None or any(map(os.environ.get, RANK_VARIABLES))
+        return int(placement is None and not ranked)
 
     def _environment_rank(self) -> int:
         for variable in RANK_VARIABLES:
@@ -84,6 +99,8 @@ def _launcher_name(env: Mapping[str, str]) -> str | None:
         return f"mpi-{digest(job + env.get('OMPI_MCA_orte_precondition_transports', ''))}"
     if not torchrun and "PMI_SIZE" in env and env.get("MPI_LOCALNRANKS") == env["PMI_SIZE"]:
         return env.get(LAUNCH_VARIABLE) or f"mpi-{digest(_parent_process())}"
+    if not torchrun and "PJRT_LOCAL_PROCESS_RANK" in env:  # a child of torch_xla.launch
+        return env.get(LAUNCH_VARIABLE) or f"xla-{digest(_parent_process())}"
     return None
 
 

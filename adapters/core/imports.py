@@ -1,7 +1,8 @@
 """Tells us when the program imports a framework, so that we never import one first."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -19,6 +20,8 @@ class ImportWatcher(MetaPathFinder):
         self._waiting = set(names)
         self._finding: set[str] = set()
         self._imported = imported
+        self._loading = 0
+        self._loaded: list[str] = []
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
@@ -36,6 +39,18 @@ class ImportWatcher(MetaPathFinder):
             self._waiting.remove(name)
             self._imported(name)
 
+    @contextmanager
+    def _importing(self, name: str) -> Iterator[None]:
+        """One framework may import another; neither is announced while one is half loaded."""
+        self._loading += 1
+        try:
+            yield
+            self._loaded.append(name)
+        finally:
+            self._loading -= 1
+            while self._loaded and not self._loading:
+                self._announce(self._loaded.pop(0))
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -47,16 +62,18 @@ class ImportWatcher(MetaPathFinder):
         finally:
             self._finding.remove(fullname)
         if spec is not None and spec.loader is not None:
-            spec.loader = _Announcing(spec.loader, self._announce)
+            spec.loader = _Announcing(spec.loader, self._importing)
         return spec
 
 
 class _Announcing(Loader):
     """Stands in for a module's loader until the module runs."""
 
-    def __init__(self, loader: Loader, announce: Callable[[str], None]) -> None:
+    def __init__(
+        self, loader: Loader, importing: Callable[[str], AbstractContextManager[None]]
+    ) -> None:
         self._loader = loader
-        self._announce = announce
+        self._importing = importing
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -68,5 +85,5 @@ class _Announcing(Loader):
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._announce(module.__name__)
+        with self._importing(module.__name__):
+            self._loader.exec_module(module)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.protos.faults import GRAD_SCALE, LOSS
 from debug_agent.protos.tables import MAX_NAME_CHARS
 
 MAX_TEXT_CHARS = 4096
@@ -30,6 +31,8 @@ def check_note(key: str, value: object) -> None:
 
 def store_note(runtime: Runtime, key: str, value: Any) -> None:
     stamp = runtime.recorder.stamp()
+    if judged := key in (LOSS, GRAD_SCALE) and bool(runtime.judge.states):
+        runtime.judge.expect(stamp)
 
     def store(scalar: Any) -> None:
         if isinstance(scalar, np.ndarray | np.generic):
@@ -37,6 +40,8 @@ def store_note(runtime: Runtime, key: str, value: Any) -> None:
         number = float(scalar) if isinstance(scalar, numbers.Real) else None
         text = str(scalar) if number is None and scalar is not None else None
         runtime.recorder.row("notes", key, number, text, stamp=stamp)
+        if judged:
+            runtime.judge.note(stamp, key, number)
 
     if hasattr(value, "shape") and (owner := runtime.frameworks.owner(value)):
         owner[1].fetch(value, store)

@@ -64,13 +64,16 @@ class Outbox:
         self._sequence = 0
         self._losses: Counter[str] = Counter()
 
-    def put(self, row: Row, size: int = ROW_BYTES, tensor: Tensor | None = None) -> bool:
-        """False if there was no room, in which case the loss has been counted."""
+    def put(
+        self, row: Row, size: int = ROW_BYTES, tensor: Tensor | None = None, *, record: bool = True
+    ) -> bool:
+        """False if there was no room. If the row is a record for the store, that is counted."""
         with self._lock:
             if self.used + size > self.limit or size > MAX_ROW_BYTES:
-                self.lose(row[0])
+                if record:
+                    self.lose(row[0])
                 return False
-            self.records += 1
+            self.records += record
             self.used += size
             self._rows.append((row, size, tensor))
         if tensor is not None or len(self._rows) == 4096:

@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.words import ACTIONS
+from debug_agent.protos.words import ACTIONS, CONDITIONS
+
+_UNKNOWN = "which this process's debug-agent does not know; install the agent's version there"
+_CONTEXT = {"nonfinite": {"input", "input_grad"}, "stall": {"input", "output", "grad"}}
 
 
 class PlanError(ValueError):
@@ -106,10 +110,7 @@ class Probe:
     @classmethod
     def decode(cls, message: wire.Probe) -> "Probe":
         if unknown := set(message.actions).difference(ACTIONS):
-            raise PlanError(
-                f"probe {message.name} has the action {min(unknown)!r}, which this process's "
-                "debug-agent does not know; install the agent's version in its environment"
-            )
+            raise PlanError(f"probe {message.name} has the action {min(unknown)!r}, {_UNKNOWN}")
         return cls(
             name=message.name,
             selector=Selector.decode(message.selector),
@@ -126,6 +127,58 @@ class Probe:
             max_bytes=message.max_bytes if message.HasField("max_bytes") else None,
             callback=message.callback,
         )
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    watch: Probe
+    """What it looks at: its `tensors`, and those that it needs in order to explain them."""
+    tensors: frozenset[str]
+    when: str
+    then: frozenset[str]
+    lookback: int
+    cooldown: int
+    limit: int
+    hold_bytes: int
+    enable: str
+    stat: str
+    above: float | None
+    below: float | None
+    factor: float
+    window: int
+    count: int
+    after_seconds: float
+    stop_seconds: float
+
+    @classmethod
+    def decode(cls, message: wire.Rule) -> "Rule":
+        watch = Probe.decode(message.watch)
+        if message.when not in CONDITIONS:
+            raise PlanError(f"rule {watch.name} has the condition {message.when!r}, {_UNKNOWN}")
+        context = _CONTEXT.get(message.when, set()) | (
+            {"input"} if "dump" in message.then else set()
+        )
+        if "grad" not in watch.tensors:
+            context -= {"input_grad"}
+        plain = {field.name: getattr(message, field.name, None) for field in fields(cls)}
+        converted: dict[str, Any] = plain | {
+            "name": watch.name,
+            "watch": replace(watch, actions=frozenset({"watch"}), tensors=watch.tensors | context),
+            "tensors": watch.tensors,
+            "then": frozenset(message.then),
+            "above": message.above if message.HasField("above") else None,
+            "below": message.below if message.HasField("below") else None,
+        }
+        return cls(**converted)
+
+
+class Firing(NamedTuple):
+    rule: str
+    step: int
+    from_step: int
+    site: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -173,6 +226,9 @@ class Plan:
     arm: Pattern | None = None
     """None leaves it to the device; see `arms`."""
     graphs: tuple[Graph, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    from_step: int | None = None
+    firings: tuple[Firing, ...] = ()
 
     @classmethod
     def decode(cls, message: wire.Plan) -> "Plan":
@@ -185,6 +241,11 @@ class Plan:
             explain=Explain.decode(message.explain),
             arm=Pattern.decode(message.arm or "(?!)") if message.HasField("arm") else None,
             graphs=tuple(map(Graph.decode, message.graphs)),
+            rules=tuple(map(Rule.decode, message.rules)),
+            from_step=message.from_step if message.HasField("from_step") else None,
+            firings=tuple(
+                Firing(*(getattr(f, n) for n in Firing._fields)) for f in message.firings
+            ),
         )
 
     def arms(self, name: str, on_cpu: bool) -> bool:

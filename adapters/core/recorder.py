@@ -7,8 +7,9 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import time_ns
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from debug_agent.adapters.core.budget import Budget, Lease
@@ -22,6 +23,9 @@ from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.worker import Worker
 from debug_agent.protos.summary import LAYOUT, MEASURED, Summary
 from debug_agent.protos.tables import ROW_BYTES
+
+if TYPE_CHECKING:
+    from debug_agent.adapters.core.rules.judge import Judge
 
 Stamp = tuple[Moment, int, int]
 """Where a record stands in the run: its step, `seq` and time."""
@@ -62,8 +66,14 @@ class Recorder:
     """Safe to call from any thread."""
 
     def __init__(
-        self, clock: Clock, launch: Launch, guard: Guard, callbacks: Mapping[str, Callback]
+        self,
+        clock: Clock,
+        launch: Launch,
+        guard: Guard,
+        callbacks: Mapping[str, Callback],
+        judge: "Judge",
     ) -> None:
+        self._judge = judge
         self.outbox = Outbox(lambda: launch.identity, self._loss_row)
         self.budget = Budget()
         self.caller = Worker("debug-agent callbacks", guard)
@@ -80,10 +90,15 @@ class Recorder:
         self, order: Order, site: Site, subject: Subject, call: int, stamp: Stamp | None = None
     ) -> Shot:
         """Counts a firing. Follow with `summary` and `value`, as far as the order needs them."""
+        current = stamp is None or stamp[0].calls is self._clock.moment.calls
         for state in order.probes:
             state.fired += 1
-            state.seen = True
-        return Shot(stamp or self.stamp(), order, site, subject, call)
+            state.seen |= current
+            state.last = subject
+        shot = Shot(stamp or self.stamp(), order, site, subject, call)
+        if order.judged:
+            self._judge.expect(shot.stamp, unannounced=stamp is not None)
+        return shot
 
     def summary(self, shot: Shot, packed: bytes) -> None:
         order = shot.order
@@ -93,6 +108,10 @@ class Recorder:
                     state.bytes += LAYOUT.size
             else:
                 _count_drop(order.probes, QUEUE_FULL.format("rows"))
+        if order.judged:
+            self._judge.observe(shot, packed)
+        for rule in order.compared_for:
+            self.outbox.put(("fingerprints", *shot.stamp, shot.subject, rule, packed), record=False)
         if order.print:
             sys.stdout.write(_describe(shot, Summary.unpack(packed), self._launch.identity.rank))
             sys.stdout.flush()
@@ -100,6 +119,9 @@ class Recorder:
     def lease(self, shot: Shot, size: int) -> Lease | None:
         """Room for a copy of `size` bytes. Ask first; a refusal is counted and explained."""
         wanting = shot.order.dump + shot.order.call
+        if not wanting:  # for `keeps_nonfinite`
+            has_room = self._judge.has_room(shot.order, shot.stamp, size)
+            return self.budget.lease(0) if has_room else None
         limits = [(state.probe.max_bytes, state.bytes) for state in wanting]
         if all(limit is not None and used + size > limit for limit, used in limits):
             self.lose_value(shot, f"a tensor of {size} bytes would pass its max_bytes")
@@ -118,13 +140,26 @@ class Recorder:
         """Takes over `array`, a C-contiguous copy that nothing else may write to."""
         array.flags.writeable = False
         order = shot.order
-        row = ("dumps", *shot.stamp, shot.subject, shot.call, None)
+        rule = next((state.on_behalf_of for state in order.dump if state.on_behalf_of), None)
+        row = ("dumps", *shot.stamp, shot.subject, shot.call, rule)
         if order.dump and not self.outbox.put(row, tensor=(array, lease)):
             _count_drop(order.dump, QUEUE_FULL.format("rows"))
+        if order.keeps_nonfinite and (not order.needs_value or not np.isfinite(array).all()):
+            place = shot.stamp, shot.subject, shot.call
+            self._judge.hold(order, place, array.nbytes, lambda: lambda: array)
         if order.call:
             self.caller.submit(lambda: self._call(shot, array, extras, lease))
 
+    def dump(self, row: Row, array: NDArray[Any]) -> bool:
+        """Queues a copy that a rule has held. False if there was no room, which is counted."""
+        lease = self.budget.lease(array.nbytes + ROW_BYTES)
+        if lease is None:
+            self.outbox.lose("dumps")
+        return lease is not None and self.outbox.put(row, tensor=(array, lease))
+
     def lose_summary(self, shot: Shot, reason: str) -> None:
+        if shot.order.judged:
+            self._judge.miss(shot.stamp)
         if shot.order.stats:
             self.outbox.lose("stats")
         _count_drop(shot.order.probes, reason)
@@ -135,17 +170,17 @@ class Recorder:
         _count_drop(tuple({*shot.order.dump, *shot.order.call}), reason)
 
     def span(self, probes: Probes, site: Site, phase: str, start: Stamp, duration_ns: int) -> None:
-        self.count(probes)
+        self.count(probes, current=start[0].calls is self._clock.moment.calls)
         thread = threading.current_thread().name
         if not self.outbox.put(("spans", *start, site.name, phase, start[2], duration_ns, thread)):
             _count_drop(probes, QUEUE_FULL.format("rows"))
 
     @staticmethod
-    def count(probes: Probes) -> None:
+    def count(probes: Probes, current: bool = True) -> None:
         """Counts a firing that has no tensor."""
         for state in probes:
             state.fired += 1
-            state.seen = True
+            state.seen |= current
 
     def event(
         self,

@@ -22,16 +22,15 @@ def build_report(runtime: "Runtime") -> wire.Report:
         plan_step=runtime.plan_step,
         rejected_plan=runtime.rejection[0],
         rejected_because=runtime.rejection[1],
+        missed_step=runtime.missed_step,
+        steps_per_second=runtime.clock.pace,
+        world_size=runtime.launch.world_size,
         probes=[
-            wire.ProbeReport(
-                name=state.probe.name,
-                matched=len(state.matched),
-                fired=state.fired,
-                dropped=state.dropped,
-                note=utf8(_note(state, runtime)),
-            )
+            _probe_report(state, state.fired, runtime)
             for state in runtime.sites.probes
+            if state.rule is None and state.on_behalf_of is None
         ],
+        rules=[_probe_report(state, state.firings, runtime) for state in runtime.judge.states],
         frameworks=runtime.frameworks.describe(),
         problems=[utf8(problem) for problem in list(runtime.guard.problems.values())],
         records=outbox.records,
@@ -40,10 +39,20 @@ def build_report(runtime: "Runtime") -> wire.Report:
     )
 
 
+def _probe_report(state: ProbeState, fired: int, runtime: "Runtime") -> wire.ProbeReport:
+    return wire.ProbeReport(
+        name=state.probe.name,
+        matched=len(state.matched),
+        fired=fired,
+        dropped=state.dropped,
+        note=utf8(_note(state, runtime)),
+    )
+
+
 def _note(state: ProbeState, runtime: "Runtime") -> str:
     if off := state.why_off(runtime.launch.identity, runtime.clock.moment.step):
         return off
-    if state.trouble or state.fired:
+    if state.trouble or state.fired or not state.probe.tensors:
         return state.trouble
     # `inspect` and op sites appear as they run, so only a whole step can show that none matches.
     if not state.matched and (

@@ -1,5 +1,6 @@
 """All the state of one attached process, and the order in which things happen between steps."""
 
+from collections import deque
 from collections.abc import Mapping
 
 from debug_agent.adapters.core.clock import Clock
@@ -11,11 +12,13 @@ from debug_agent.adapters.core.link import Link
 from debug_agent.adapters.core.plan import Plan, PlanError
 from debug_agent.adapters.core.recorder import Callback, Recorder
 from debug_agent.adapters.core.report import build_report
+from debug_agent.adapters.core.rules.judge import Judge
 from debug_agent.adapters.core.sites import Sites
 from debug_agent.adapters.core.worker import Worker
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address, AddressError
 
+MAX_COMING_PLANS = 256
 PATIENCE_SECONDS = 10.0
 """How long a flush waits without any progress."""
 
@@ -30,13 +33,16 @@ class Runtime:
         self.clock = Clock()
         self.launch = Launch(run, rank, self.guard.report)
         self.sites = Sites(self.guard.report)
-        self.recorder = Recorder(self.clock, self.launch, self.guard, callbacks)
+        self.judge = Judge(self)
+        self.recorder = Recorder(self.clock, self.launch, self.guard, callbacks, self.judge)
         self.explainer = Explainer(self)
         self.reader = Worker("debug-agent reader", self.guard)
         """For adapters' jobs that wait for a device."""
         self.frameworks = Frameworks(lambda adapter: adapter(self), self.guard)
         self.plan = self.offered = Plan()
         self.plan_step = 0
+        self.missed_step: int | None = None
+        """The step that the plan in force was meant for, if it came too late for that."""
         self.rejection = ("", "")
         self.discovers = True
         """Whether models that were not given to `attach` become sites when they run."""
@@ -46,6 +52,7 @@ class Runtime:
         self.tried = False
         """Whether a step has run to its end."""
         self.link: Link | None = None
+        self._coming: deque[Plan] = deque(maxlen=MAX_COMING_PLANS)
         self._announced = ""
         self._model_has_run = False
         self._placement: Placement | None = None
@@ -84,6 +91,7 @@ class Runtime:
             self._prepare_step()
             self.in_step = True
             self._announce_plan()
+            self.judge.begin_step()
             self.frameworks.each(lambda adapter: adapter.begin_step())
 
     def signal(self, source: str, owner: object = None, number: int | None = None) -> None:
@@ -101,6 +109,9 @@ class Runtime:
         if not self.closed and self.clock.follows("model", model, name):
             if self._model_has_run:
                 self._next_step(None)
+            elif self.in_step and self._coming:  # tracing has opened the step; nothing ran in it
+                self._prepare_step()
+                self._announce_plan()
             self._model_has_run = True
         self.begin_step()
 
@@ -116,6 +127,7 @@ class Runtime:
         self.list_sites()
         self.explainer.tally()
         done = [self.reader.drain(patience), self.recorder.caller.drain(patience)]
+        self.judge.settle(at_once=True)
         self.tried = self.tried or self.in_step
         return self.link.flush(patience) and all(done)
 
@@ -154,20 +166,26 @@ class Runtime:
     def _offer(self, message: wire.Plan) -> None:
         """Runs on the link's thread; the plan is applied between steps."""
         try:
-            self.offered, self.rejection = Plan.decode(message), ("", "")
+            plan = Plan.decode(message)
         except PlanError as error:
             self.rejection = (message.hash, str(error))
+            return
+        self.judge.responses.hear(plan)
+        self._coming.append(plan)
+        self.offered, self.rejection = plan, ("", "")
 
     def _next_step(self, number: int | None) -> None:
         self._end_step()
         self.clock.advance(number)
         self._model_has_run = False
         self._prepare_step()
+        self.judge.responses.stopper.between_steps()
 
     def _end_step(self) -> None:
         if not self.in_step:
             return
         self.frameworks.each(lambda adapter: adapter.end_step())
+        self.judge.end_step()
         self._identify()
         self.list_sites()
         self.explainer.tally(now=False)
@@ -177,24 +195,39 @@ class Runtime:
 
     def _prepare_step(self) -> None:
         self._identify()
-        plan, step = self.offered, self.clock.moment.step
+        step = self.clock.moment.step
+        plan = self._plan_for(step)
+        if plan.hash != self.plan.hash:
+            self.explainer.forget()
+            self.clock.configure(plan.hash, plan.step_source)
+            late = plan.from_step is not None and plan.from_step < step and bool(self.plan.hash)
+            self.plan_step, self.missed_step = step, plan.from_step if late else None
         if plan is not self.plan:
-            if plan.hash != self.plan.hash:
-                self.explainer.forget()
-                self.clock.configure(plan.hash, plan.step_source)
-                self.plan_step = step
             self.recorder.outbox.limit = plan.queue_row_bytes
             self.recorder.budget.limit = plan.queue_tensor_bytes
-            self.sites.apply(plan)
+            self.judge.apply(plan)
             self.plan = plan
+            self.sites.apply(plan, self.judge.states + self.judge.responses.late_dumps)
+        if self.judge.responses.prepare(step):
+            self.sites.apply(plan, self.judge.states + self.judge.responses.late_dumps)
         if self.sites.select(self.launch.identity, step):
             self.frameworks.each(lambda adapter: adapter.rebind())
+
+    def _plan_for(self, step: int) -> Plan:
+        """The newest plan whose step has come. Each of several quick edits has its own."""
+        due = [plan for plan in list(self._coming) if (plan.from_step or 0) <= step]
+        while due and self._coming.popleft() is not due[-1]:
+            pass
+        return due[-1] if due else self.plan
 
     def _announce_plan(self) -> None:
         """Waits for the plan's first work, by when the rank is known."""
         if self._announced != self.plan.hash:
             self._announced = self.plan.hash
-            self.recorder.event("config", f"config {self.plan.hash} took effect", cause="applied")
+            message, cause = f"config {self.plan.hash} took effect", "applied"
+            if self.missed_step is not None:
+                message, cause = f"{message}, too late for step {self.missed_step}", "late"
+            self.recorder.event("config", message, cause=cause)
 
     def _identify(self) -> None:
         """Asks until a framework has answered: its process group may start after `attach`."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from debug_agent.adapters.core.identity import Identity
 from debug_agent.adapters.core.plan import Plan, Selector
 from debug_agent.adapters.core.probes import Probes, ProbeState, Watch
+from debug_agent.protos import faults
 
-ROOT = "<root>"
+ROOT = faults.ROOT
 MAX_SITES = 200_000
 
 
@@ -97,11 +98,12 @@ class Sites:
         with self._lock:
             self._unlisted = list(self._names.values())
 
-    def apply(self, plan: Plan) -> None:
+    def apply(self, plan: Plan, for_rules: Probes = ()) -> None:
         """Follow with `select`."""
         with self._lock:
             known = {state.probe: state for state in self.probes}
             self.probes = tuple(known.get(probe) or ProbeState(probe) for probe in plan.probes)
+            self.probes += for_rules
             self._watches.clear()
             self._live = None
             for site in self._sites.values():

@@ -1,5 +1,6 @@
 """Carries out an order on one tensor, wherever it lives."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from debug_agent.adapters.core import portable, switches
 from debug_agent.adapters.core.probes import Order
-from debug_agent.adapters.core.recorder import Shot
+from debug_agent.adapters.core.recorder import Shot, Stamp
 from debug_agent.adapters.core.rows import Shard, Subject
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
@@ -17,6 +18,7 @@ from debug_agent.adapters.core.trees import leaves
 from debug_agent.adapters.torch import compat, tensors
 from debug_agent.adapters.torch.device import DeviceQueue, Transfer
 from debug_agent.adapters.torch.shards import local_part
+from debug_agent.adapters.torch.suspects import Suspects
 from debug_agent.protos.summary import HAS_CHECKSUM, MEASURED, Summary, unmeasured
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -26,7 +28,10 @@ class Measurer:
     def __init__(self, runtime: Runtime) -> None:
         self.queues: dict[str, DeviceQueue] = {"": DeviceQueue(runtime.reader)}
         """By device type, for those that need a queue of their own kind."""
+        self.suspects = Suspects(runtime)
         self._recorder = runtime.recorder
+        self._judge = runtime.judge
+        self._last_gradient: tuple[Callable[[], object], int, bool, bytes] | None = None
         self._portable = switches.is_on(switches.PORTABLE)
 
     def nested(
@@ -45,7 +50,9 @@ class Measurer:
         call: int,
         tensor: Tensor,
         extras: tuple[Any, ...] = (),
+        seen: Stamp | None = None,
     ) -> None:
+        """`seen` is for a tensor that is measured later than it was seen."""
         if compat.is_transformed(tensor):
             tensor = compat.untransformed(tensor)
         plain = type(tensor) in _PLAIN
@@ -58,13 +65,17 @@ class Measurer:
         for piece, shard in pieces:
             dtype, shape = tensors.DTYPE_NAMES[piece.dtype], tensors.shape_of(piece)
             subject = Subject(site.name, kind, path, phase, dtype, shape, shard)
-            self._measure(self._recorder.shot(order, site, subject, call), piece, extras)
+            shot = self._recorder.shot(order, site, subject, call)
+            self._measure(shot if seen is None else shot._replace(stamp=seen), piece, extras)
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        """Whether its statistics are known at once."""
+        return tensor.is_cpu and not self._portable
 
     def _pieces(self, tensor: Tensor) -> Sequence[tuple[Tensor, Shard | None]]:
         if (part := local_part(tensor)) is not None:
             return [part]
-        split = getattr(self._queue(tensor.device), "pieces", None)
-        return [(tensor, None)] if split is None else list(split(tensor))
+        return self._queue(tensor.device).pieces(tensor)
 
     def _measure(self, shot: Shot, tensor: Tensor, extras: tuple[Any, ...]) -> None:
         order, site, dtype = shot.order, shot.site, tensor.dtype
@@ -74,8 +85,13 @@ class Measurer:
             if not readable or dtype not in tensors.KERNEL_CODES:
                 self._recorder.summary(shot, unmeasured(tensor.numel()))
             elif tensor.is_cpu and not self._portable:
-                self._recorder.summary(shot, tensors.summarize_host(tensor, order.checksum))
+                packed = self._summarize_on_host(shot, tensor)
+                if order.hold_bytes and self._judge.suspects(shot, packed):
+                    self.suspects.hold(shot, tensor)
+                self._recorder.summary(shot, packed)
             else:
+                if order.hold_bytes and not order.only_context:
+                    self.suspects.hold(shot, tensor)  # we cannot know yet, so all are suspects
                 self._summarize_on_device(shot, tensor)
         if order.needs_value:
             if readable and dtype in tensors.COPYABLE:
@@ -104,6 +120,18 @@ class Measurer:
 
     def _queue(self, device: torch.device) -> DeviceQueue:
         return self.queues.get(device.type) or self.queues[""]
+
+    def _summarize_on_host(self, shot: Shot, tensor: Tensor) -> bytes:
+        """One gradient is often that of several nested sites, whose hooks run in a row."""
+        checksum = shot.order.checksum
+        if shot.subject.tensor not in ("grad", "input_grad"):
+            return tensors.summarize_host(tensor, checksum)
+        last, state = self._last_gradient, (tensors.version_of(tensor), checksum)
+        if last is not None and last[0]() is tensor and last[1:3] == state:
+            return last[3]
+        packed = tensors.summarize_host(tensor, checksum)
+        self._last_gradient = (weakref.ref(tensor), *state, packed)
+        return packed
 
     def _summarize_on_device(self, shot: Shot, tensor: Tensor) -> None:
         recorder, numel, checksum = self._recorder, tensor.numel(), shot.order.checksum
@@ -143,11 +171,4 @@ class Measurer:
         self.fetch(values, arrived, lambda why: recorder.lose_value(shot, why))
 
 
-def can_fetch(value: object) -> bool:
-    return (
-        isinstance(value, Tensor)
-        and value.dtype in tensors.COPYABLE
-        and not compat.is_wrapper_subclass(value)
-        and not compat.is_transformed(value)
-        and tensors.has_values(value)
-    )
+can_fetch = tensors.can_copy

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 from debug_agent.adapters.core.notes import store_note
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.torch.parameters import Parameters, held_by
+from debug_agent.adapters.torch.scalers import Scalers
 
 
 class Optimizers:
@@ -24,6 +25,7 @@ class Optimizers:
         self._parameters = parameters
         self._known: list[weakref.ref[Optimizer]] = []
         self._depth: Counter[int] = Counter()  # `super().step()` runs the hooks again
+        self._scalers = Scalers(runtime)
         self._handles = [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
@@ -52,6 +54,7 @@ class Optimizers:
         self._depth.clear()
 
     def close(self) -> None:
+        self._scalers.close()
         for handle in self._handles:
             handle.remove()
 
@@ -69,6 +72,7 @@ class Optimizers:
                 return
             index = self._index(optimizer)
             self._runtime.begin_step()
+            self._scalers.optimizer_called(optimizer)
             for number, group in enumerate(optimizer.param_groups):
                 key = f"lr.{index}.{number}" if index else f"lr.{number}" if number else "lr"
                 store_note(self._runtime, key, group.get("lr"))
@@ -85,7 +89,7 @@ class Optimizers:
             del self._depth[id(optimizer)]
             if _has_closure(args, kwargs):  # the backward pass ran inside the step
                 self._parameters.gradients(optimizer)
-            self._parameters.state(optimizer)
+            self._parameters.updated(optimizer)
             self._runtime.signal("optimizer", optimizer)
 
 

@@ -36,6 +36,21 @@ def has_values(tensor: Tensor) -> bool:
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
+def can_copy(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in COPYABLE
+        and not compat.is_wrapper_subclass(value)
+        and not compat.is_transformed(value)
+        and has_values(value)
+    )
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with every write in place, except to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def summarize_host(tensor: Tensor, checksum: bool) -> bytes:
     if not tensor.is_contiguous() or tensor.is_neg():
         with compat.unobserved():

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from debug_agent.adapters.core.probes import Watch
+from debug_agent.adapters.core.probes import Order, Watch
+from debug_agent.adapters.core.recorder import Stamp
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.trees import leaves
@@ -16,6 +17,7 @@ from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.checkpoints import Checkpoints
 from debug_agent.adapters.torch.gradients import Gradients
 from debug_agent.adapters.torch.measure import Measurer
+from debug_agent.adapters.torch.tensors import version_of
 
 
 class Visits:
@@ -24,6 +26,7 @@ class Visits:
         self._runtime = runtime
         self._measurer = measurer
         self._checkpoints = Checkpoints()
+        self._deferred: dict[tuple[Site, int], list[tuple[Stamp, str, Tensor, int]]] = {}
 
     def number(self, site: Site) -> tuple[str, int]:
         """The phase and the call number of a visit that begins now."""
@@ -33,15 +36,27 @@ class Visits:
             self._checkpoints.remember(site, call)
             return "forward", call
         repeated = self._checkpoints.repeated_call(site)
-        return "recompute", moment.next_call(
-            site.name, "recompute"
-        ) if repeated is None else repeated
+        if repeated is None:
+            repeated = moment.next_call(site.name, "recompute")
+        return "recompute", repeated
 
     def inputs(
         self, site: Site, watch: Watch, phase: str, call: int, args: Any, kwargs: Any
     ) -> None:
-        if order := watch.orders.get("input"):
-            self._measurer.nested(order, site, "input", phase, call, dict(enumerate(args)) | kwargs)
+        if (order := watch.orders.get("input")) is None:
+            return
+        found = leaves(dict(enumerate(args)) | kwargs, Tensor)
+        if order.hold_bytes:
+            self._measurer.suspects.remember_inputs(site, call, found)
+        deferred = []
+        for path, tensor in found:
+            if order.only_context and order.judged and self._measurer.is_on_host(tensor):
+                deferred.append((self._runtime.recorder.stamp(), path, tensor, version_of(tensor)))
+            else:
+                self._measurer.tensor(order, site, "input", path, phase, call, tensor)
+            self.gradient(site, watch, path, call, tensor, "input_grad")
+        if deferred:
+            self._deferred[site, call] = deferred
 
     def outputs(
         self,
@@ -58,16 +73,31 @@ class Visits:
                 if order is not None:
                     self._measurer.tensor(order, site, "output", path, phase, call, tensor, extras)
                 self.gradient(site, watch, path, call, tensor)
+        if (order := watch.orders.get("input")) is not None and order.judged:
+            self._finish_inputs(order, site, phase, call)
 
-    def gradient(self, site: Site, watch: Watch, path: str, call: int, tensor: Tensor) -> None:
-        order = watch.orders.get("grad")
+    def gradient(
+        self, site: Site, watch: Watch, path: str, call: int, tensor: Tensor, kind: str = "grad"
+    ) -> None:
+        order = watch.orders.get(kind)
         if order is not None and tensor.requires_grad and torch.is_grad_enabled():
-            record = partial(self._measurer.tensor, order, site, "grad", path, "backward", call)
+            record = partial(self._measurer.tensor, order, site, kind, path, "backward", call)
             self.gradients.watch(tensor, record)
+
+    def _finish_inputs(self, order: Order, site: Site, phase: str, call: int) -> None:
+        """Inputs that would only explain a fault are not measured unless there may be one."""
+        deferred = self._deferred.pop((site, call), ())
+        for seen, path, tensor, version in deferred if self._runtime.judge.alert else ():
+            if version_of(tensor) == version:
+                self._measurer.tensor(order, site, "input", path, phase, call, tensor, seen=seen)
+        if order.hold_bytes:
+            self._measurer.suspects.call_returned(order, site, call, torch.is_grad_enabled())
 
     def end_step(self) -> None:
         self.gradients.release()
         self._checkpoints.clear()
+        self._deferred.clear()
+        self._measurer.suspects.end_step()
 
 
 class Range:

@@ -1,0 +1,52 @@
+"""A rule's `stop`: the one way in which we end a program."""
+
+import os
+import signal
+import time
+from typing import TYPE_CHECKING
+
+from debug_agent.adapters.core.guard import log
+
+if TYPE_CHECKING:
+    from debug_agent.adapters.core.runtime import Runtime
+
+EXIT_CODE = 3
+
+
+class StopRun(SystemExit):
+    """Raised between two steps, on every rank. Uncaught, it ends the program with exit code 3."""
+
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(EXIT_CODE)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+class Stopper:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._wanted: tuple[int, str, float] | None = None
+
+    def want(self, step: int, reason: str, within: float) -> None:
+        """`step` is the first that must not run."""
+        if self._wanted is None or step < self._wanted[0]:
+            self._wanted = (step, reason, time.monotonic() + within)
+
+    def between_steps(self) -> None:
+        if (wanted := self._wanted) is not None and self._runtime.clock.moment.step >= wanted[0]:
+            self._wanted = None  # a program that catches it, to save a checkpoint, has its time
+            log.warning("debug-agent: stopping before step %d: %s", wanted[0], wanted[1])
+            raise StopRun(wanted[1])
+
+    def tick(self) -> None:
+        """A rank that hangs, perhaps because the others have left, never reaches the step."""
+        if (wanted := self._wanted) is not None and time.monotonic() >= wanted[2]:
+            self._wanted = None
+            log.warning(
+                "debug-agent: step %d did not come in time; sending SIGTERM: %s", *wanted[:2]
+            )
+            if self._runtime.link is not None:
+                self._runtime.link.flush(2)
+            os.kill(os.getpid(), signal.SIGTERM)
