@@ -60,13 +60,35 @@ class Hiding:
         self.hides_global_hook = False
         self._modules = modules
         self._on_modules = False
+        self._depth = 0
         self._hidden: list[tuple[dict[int, Any], dict[int, Any]]] = []
 
-    def hide(self, on_modules: bool) -> None:
-        self._on_modules = on_modules
+    def hide(self, on_modules: bool = True) -> None:
+        """Calls nest; follow each with `show`."""
+        self._depth += 1
+        if self._depth == 1:
+            self._on_modules = on_modules
+            self._take()
+
+    def show(self) -> None:
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            self._put_back()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For adding and removing hooks in the meantime."""
+        self._put_back()
+        try:
+            yield
+        finally:
+            if self._depth:
+                self._take()
+
+    def _take(self) -> None:
         self.hides_global_hook = has_only_ours(compat.global_pre_hooks)
         tables = [compat.global_pre_hooks] if self.hides_global_hook else []
-        for module in self._modules() if on_modules else ():
+        for module in self._modules() if self._on_modules else ():
             own = compat.hook_tables(module)
             if all(key in getattr(table, _OURS, ()) for table in own for key in table):
                 tables += own
@@ -74,20 +96,11 @@ class Hiding:
             self._hidden.append((table, dict(table.items())))
             table.clear()
 
-    def show(self) -> None:
+    def _put_back(self) -> None:
         self.hides_global_hook = False
         while self._hidden:
             table, hooks = self._hidden.pop()
             table.update(hooks)
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """For adding and removing hooks in the meantime."""
-        self.show()
-        try:
-            yield
-        finally:
-            self.hide(self._on_modules)
 
 
 def has_only_ours(global_hooks: dict[int, Any]) -> bool:

@@ -9,13 +9,14 @@ from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._dynamo import compiled_autograd, convert_frame, eval_frame, guards, symbolic_convert
 from torch._dynamo.code_context import code_context
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import guard_failures
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import ChainedSource, TracingContext
@@ -191,6 +192,11 @@ def compiled_unseen() -> list[CodeType]:
     ]
 
 
+def never_compile(code: CodeType) -> None:
+    """Neither it nor what it calls. Dynamo can still trace it as part of a caller."""
+    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
 def may_recompile() -> bool:
     """False under a stance in which a missing graph is an error, or is not compiled again."""
     return eval_frame._stance.stance not in ("fail_on_recompile", "eager_on_recompile")
@@ -200,10 +206,6 @@ def forget_graphs(code: CodeType) -> None:
     """The next call compiles afresh, which does not count towards Dynamo's limit."""
     with convert_frame.compile_lock:
         eval_frame.reset_code(code)  # type: ignore[attr-defined]
-
-
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
 
 
 def compile_for_xla() -> tuple[object, str]:

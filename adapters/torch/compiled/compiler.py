@@ -1,10 +1,10 @@
 """Follows Dynamo as it compiles a frame: module calls, graph breaks, and the backend."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import fx
@@ -14,6 +14,7 @@ from debug_agent.adapters.torch.compiled import backends, calls, compat, xla
 from debug_agent.adapters.torch.compiled.arming import Arming
 from debug_agent.adapters.torch.compiled.explain import Compilation
 from debug_agent.adapters.torch.compiled.patches import Patches
+from debug_agent.adapters.torch.compiled.support import OURS
 from debug_agent.adapters.torch.compiled.tracing import Trace
 from debug_agent.adapters.torch.graphs.listing import graph_hash
 from debug_agent.adapters.torch.graphs.record import store_listings
@@ -21,6 +22,8 @@ from debug_agent.adapters.torch.hooks import Hiding, has_only_ours
 from debug_agent.adapters.torch.models import Models
 
 __all__ = ["Compiler", "calls"]  # the API finds `calls` among the loaded modules
+
+_PACKAGE = "debug_agent.adapters."
 
 Original = Callable[..., Any]
 
@@ -41,8 +44,11 @@ class Compiler:
         self._arming = arming
         self._hiding = hiding
         self._frames: list[_Frame] = []
+        self._told: set[tuple[str, ...]] = set()
 
     def install(self, patches: Patches) -> None:
+        for code in _our_code():
+            compat.never_compile(code)
         patches.wrap(*compat.COMPILE_FRAME, self._compile_frame)
         patches.wrap(*compat.CALL_MODULE, self._call_module)
         patches.wrap(*compat.LOG_GRAPH_BREAK, self._log_graph_break)
@@ -61,13 +67,13 @@ class Compiler:
     def _compile_frame(self, original: Original, code: CodeType, *args: Any, **kwargs: Any) -> Any:
         runtime, frame, result = self._runtime, _Frame(), None
         with runtime.guard:
-            if not self._frames:
+            with self._hiding.paused():
                 runtime.wake()
                 self._models.refresh()
-                self._hiding.hide(on_modules=compat.ignores_new_hooks())
+            self._hiding.hide(on_modules=compat.ignores_new_hooks())
             ours = self._arming.recompiled.pop(code, None)
             if runtime.explainer.wants("compilation"):
-                frame.explanation = Compilation(runtime, code, ours)
+                frame.explanation = Compilation(runtime, code, ours, self._told)
         self._frames.append(frame)
         handled = sys.exception()
         try:
@@ -77,8 +83,7 @@ class Compiler:
             error = None if sys.exception() is handled else sys.exception()
             self._frames.pop()
             with runtime.guard:
-                if not self._frames:
-                    self._hiding.show()
+                self._hiding.show()
                 compiled = result is not None and compat.remember(result)
                 if frame.explanation is not None:
                     frame.explanation.finish(compiled, error)
@@ -135,3 +140,23 @@ class Compiler:
         if trace is None:
             return backend()
         return backends.compile_marked(trace, module, backend, runtime.guard.report)
+
+
+def _our_code() -> Iterator[CodeType]:
+    """Under the stance `fail_on_recompile`, a hook that Dynamo has not met yet is an error."""
+    pending: list[object] = [
+        value
+        for name, module in list(sys.modules.items())
+        if name.startswith(_PACKAGE)
+        for value in list(vars(module).values())
+        if isinstance(value, type | FunctionType) and value.__module__ == name
+    ]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, type):
+            pending += [member for member in vars(value).values() if type(member) is FunctionType]
+        elif isinstance(value, FunctionType):
+            pending.append(value.__code__)
+        elif isinstance(value, CodeType) and OURS.holds(value.co_filename):
+            pending += value.co_consts
+            yield value

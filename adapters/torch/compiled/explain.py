@@ -31,7 +31,11 @@ _ADVICE = re.compile(r"\s*(Hint:|Developer debug context:|For more details|from 
 class Compilation:
     """Of one frame. Dynamo may trace it several times, so its breaks are collected first."""
 
-    def __init__(self, runtime: Runtime, code: CodeType, ours: str | None) -> None:
+    def __init__(
+        self, runtime: Runtime, code: CodeType, ours: str | None, told: set[tuple[str, ...]]
+    ) -> None:
+        """`ours` is why we had it compiled again; `told`, the breaks that a caller has told."""
+        self._told = told
         self.graph = ""
         self._explainer = runtime.explainer
         self._code = code
@@ -50,8 +54,13 @@ class Compilation:
         if (stack := getattr(error, "real_stack", None)) and not self._breaks:
             self.broke(str(error), stack)
         for frames, reason in self._breaks.items():
-            cause, message = _split(reason)
-            self._explainer.explain("graph_break", cause, message, frames)
+            # After a break in a callee, Dynamo compiles the callee, and meets the break again.
+            if frames in self._told:
+                self._told.remove(frames)
+            else:
+                self._explainer.explain("graph_break", *_split(reason), frames)
+            if callers_left := frames[:-1]:
+                self._told.add(callers_left)
         failures = compat.failed_guards(self._code)[self._known_failures :]
         if not (failures or (compiled and self.graph)):
             return

@@ -47,6 +47,14 @@ class Mark:
     inputs: dict[int, int] = field(default_factory=dict)
     """For a tensor whose gradient is made outside the graph, which input of the graph it is."""
 
+    @property
+    def tensor_kind(self) -> str:
+        return "input" if self.kind == "enter" else "output"
+
+    @property
+    def gradient_kind(self) -> str:
+        return "input_grad" if self.kind == "enter" else "grad"
+
 
 @dataclass(eq=False)
 class Layout:

@@ -1,8 +1,7 @@
-"""`debug_agent::tap`, the one op that graphs call. Its gate is read each time that it runs."""
+"""The two ops that graphs call, forward and backward. Gates are read each time that they run."""
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,11 +10,10 @@ from torch import Tensor
 from debug_agent.adapters.core.session import session
 from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat
+from debug_agent.adapters.torch.tensors import version_of
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.runs import Run, Runs
-
-FORWARD = -1
 
 
 class _Running(threading.local):
@@ -42,23 +40,31 @@ def backward_run() -> "Run | None":
     return None if runs is None else runs.awaiting_gradients()
 
 
-def _kernel(tensors: list[Tensor], mark: int, gradient_of: int) -> None:
-    if gradient_of == FORWARD:
-        if (run := running.run) is not None:
-            run.play(mark, tensors)
-    elif (run := backward_run()) is not None:
-        run.gradient(mark, gradient_of, tensors[0])
+def _forward(tensors: list[Tensor], mark: int) -> None:
+    if (run := running.run) is not None:
+        run.play(mark, tensors)
+
+
+def _backward(gradient: Tensor, marks: list[int], positions: list[int]) -> None:
+    if (run := backward_run()) is not None:
+        run.gradients(gradient, marks, positions)
 
 
 _library = torch.library.Library("debug_agent", "DEF")
-_library.define(
-    "tap(Tensor[] tensors, int mark, int gradient_of) -> ()",
-    tags=(torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe),
-)
-_library.impl("tap", _kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("debug_agent::tap", lambda *_: None, lib=_library)
-TAP = torch.ops.debug_agent.tap.default
-compat.keep_in_order(TAP)
+
+
+def _define(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
+    tags = torch.Tag.flexible_layout, torch.Tag.cudagraph_unsafe
+    _library.define(f"{name}({arguments}) -> ()", tags=tags)
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"debug_agent::{name}", lambda *_: None, lib=_library)
+    op = getattr(torch.ops.debug_agent, name).default
+    compat.keep_in_order(op)
+    return op
+
+
+TAP = _define("tap", "Tensor[] tensors, int mark", _forward)
+TAP_GRADIENT = _define("tap_gradient", "Tensor gradient, int[] marks, int[] positions", _backward)
 
 
 @torch.fx.node.has_side_effect
@@ -77,9 +83,9 @@ def tap(mark: int, values: Sequence[Any], differentiated: Sequence[int]) -> None
             for position in wanted:
                 run.await_gradient(mark, position, tensors[position])
     elif not eager_compat.in_backward():  # where a checkpoint's body is traced a second time
-        TAP([tensor.detach() for tensor in tensors], mark, FORWARD)
+        TAP([tensor.detach() for tensor in tensors], mark)
         for position in wanted:
-            _trace_gradient(tensors[position], partial(_tap_gradient, mark, position))
+            _trace_gradient(tensors[position], mark, position)
 
 
 def _as_tensor(number: Any) -> Tensor:
@@ -87,13 +93,21 @@ def _as_tensor(number: Any) -> Tensor:
     return torch.scalar_tensor(number, dtype=torch.float64 if is_float else torch.int64)
 
 
-def _tap_gradient(mark: int, position: int, gradient: Tensor) -> None:
-    TAP([gradient.detach()], mark, position)
+def _trace_gradient(tensor: Tensor, mark: int, position: int) -> None:
+    """As `Gradients.watch`, but the hooks run once, while the backward graph is traced.
 
+    A tensor is the output of some sites and the input of others. They share one op.
+    """
+    shared: Any = {} if tensor.grad_fn is None else tensor.grad_fn.metadata
+    marks, positions = shared.setdefault((TAP_GRADIENT, tensor.output_nr), ([], []))
+    marks.append(mark)
+    positions.append(position)
+    if len(marks) > 1:
+        return
+    fired, version = False, version_of(tensor)
 
-def _trace_gradient(tensor: Tensor, record: Callable[[Tensor], None]) -> None:
-    """As `Gradients.watch`, but the hooks run once, while the backward graph is traced."""
-    fired, version = False, compat.version_of(tensor)
+    def record(gradient: Tensor) -> None:
+        TAP_GRADIENT(gradient.detach(), marks, positions)
 
     def hook(gradient: Tensor | None) -> None:
         nonlocal fired
@@ -109,7 +123,7 @@ def _trace_gradient(tensor: Tensor, record: Callable[[Tensor], None]) -> None:
     shape, strides, twin = base.shape, base.stride(), tensor.detach()
 
     def base_hook(gradient: Tensor | None) -> None:
-        if gradient is not None and not fired and compat.version_of(twin) != version:
+        if gradient is not None and not fired and version_of(twin) != version:
             record(gradient.new_empty_strided(shape, strides).copy_(gradient).as_strided(*window))
 
     base.register_hook(base_hook)

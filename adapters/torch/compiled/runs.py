@@ -80,10 +80,8 @@ class Run:
             self._runtime.begin_step()
         for index in self._layout.with_inputs:
             mark = self._layout.marks[index]
-            if (watch := self._watch(mark)) is not None and "grad" in watch.orders:
-                for position, argument in mark.inputs.items():
-                    if inputs[argument].requires_grad:
-                        self.await_gradient(index, position, inputs[argument])
+            for position, argument in mark.inputs.items():
+                self.await_gradient(index, position, inputs[argument])
 
     def end(self, completed: bool) -> None:
         if completed:
@@ -98,10 +96,8 @@ class Run:
 
     def needs_tensors(self, index: int) -> bool:
         mark = self._layout.marks[index]
-        if mark.place is None:
-            return True
         watch = self._watch(mark)
-        return watch is not None and ("input" if mark.kind == "enter" else "output") in watch.orders
+        return mark.place is None or (watch is not None and mark.tensor_kind in watch.orders)
 
     def needs_gradient(self, index: int) -> bool:
         return index in self._gradients
@@ -117,17 +113,23 @@ class Run:
 
     def await_gradient(self, index: int, position: int, tensor: Tensor) -> None:
         """For a tensor whose gradient is not computed by a traced backward graph."""
-        watch = self._watch(self._layout.marks[index])
-        if watch is not None and "grad" in watch.orders:
+        mark = self._layout.marks[index]
+        watch = self._watch(mark)
+        if watch is not None and mark.gradient_kind in watch.orders and tensor.requires_grad:
             with self._runtime.guard:
-                self._runs.visits.gradients.watch(tensor, partial(self.gradient, index, position))
+                record = partial(self.gradients, marks=[index], positions=[position])
+                self._runs.visits.gradients.watch(tensor, record)
 
-    def gradient(self, index: int, position: int, tensor: Tensor) -> None:
-        if (awaited := self._gradients.get(index)) is not None and not self._runtime.closed:
-            with self._runtime.guard:
-                order, site, call = awaited
-                path = self._layout.marks[index].paths[position]
-                self._runs.measurer.tensor(order, site, "grad", path, "backward", call, tensor)
+    def gradients(self, tensor: Tensor, marks: Sequence[int], positions: Sequence[int]) -> None:
+        if self._runtime.closed or not any(map(self.needs_gradient, marks)):
+            return
+        with self._runtime.guard:
+            (tensor,) = _borrowed([tensor])
+            for index, position in zip(marks, positions, strict=True):
+                if (awaited := self._gradients.get(index)) is not None:
+                    (order, site, call), mark = awaited, self._layout.marks[index]
+                    kind, path = mark.gradient_kind, mark.paths[position]
+                    self._runs.measurer.tensor(order, site, kind, path, "backward", call, tensor)
 
     def _watch(self, mark: Mark) -> Watch | None:
         site = self._binding.sites.get(mark.place)  # type: ignore[arg-type]
@@ -171,17 +173,30 @@ class Run:
         if (number := self._numbers.pop(place, None)) is None:
             number = self._runs.visits.number(site)
         phase, call = number
-        kind = "input" if entering else "output"
-        if (order := watch.orders.get(kind)) is not None and tensors:
-            extras = tuple(self._value(operand, tensors) for operand in mark.operands)
-            for path, tensor in zip(mark.paths, tensors, strict=False):
-                self._runs.measurer.tensor(order, site, kind, path, phase, call, tensor, extras)
+        named = dict(zip(mark.paths, _borrowed(tensors), strict=False))
         if entering:
             self._numbers[place] = number
-        elif (order := watch.orders.get("grad")) is not None:
+            self._inputs(site, watch, phase, call, named)
+        else:
+            extras = tuple(self._value(o, tensors) for o in mark.operands) if tensors else ()
+            self._runs.visits.outputs(site, watch, phase, call, named, extras)
+        if (order := watch.orders.get(mark.gradient_kind)) is not None:
             self._gradients[index] = order, site, call
         if (watch.trace or watch.name) and (entering or place.type == "inspect"):
             self._open_range(place, site, watch, phase)
+
+    def _inputs(
+        self, site: Site, watch: Watch, phase: str, call: int, named: dict[str, Tensor]
+    ) -> None:
+        """Rules look at inputs later, by when a compiler may have used their memory again."""
+        if (order := watch.orders.get("input")) is None:
+            return
+        if order.hold_bytes:
+            with eager_compat.unobserved():
+                named = {path: tensor.clone() for path, tensor in named.items()}
+            self._runs.visits.inputs(site, watch, phase, call, (), named)
+        else:
+            self._runs.measurer.nested(order, site, "input", phase, call, named)
 
     def _open_range(self, place: Place, site: Site, watch: Watch, phase: str) -> None:
         if not self.is_live:
@@ -199,6 +214,12 @@ class Run:
         if where == "frame":
             return compat.evaluate(what, self._scope)
         return tensors[what] if where == "tensor" else tensors[what].item()
+
+
+def _borrowed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Inductor fills one tensor again and again, so its identity and version say nothing."""
+    with eager_compat.unobserved():
+        return [tensor.detach() for tensor in tensors]
 
 
 def _step_number(value: Any) -> int | None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.compiler import Compiler
     from debug_agent.adapters.torch.compiled.runs import Runs
 
-_OURS = Library()
+OURS = Library()
 
 
 class CompileSupport:
@@ -40,6 +40,7 @@ class CompileSupport:
         self._loaded = False
         self._failure = ""
         self._patches = Patches()
+        self._hiding = Hiding(lambda: [module for _, module in models.living_members()])
         self._watcher = ImportWatcher([compat.DYNAMO, compat.EXPORT], self._imported)
         self._watcher.start()
 
@@ -77,7 +78,7 @@ class CompileSupport:
 
     def _convert(self, original: Callable[..., Any], converter: Any, frame: Any, *args: Any) -> Any:
         """Dynamo is offered every frame that starts under torch.compile, our hooks' too."""
-        if _OURS.holds(frame.f_code.co_filename):
+        if OURS.holds(frame.f_code.co_filename):
             return compat.leave_to_python(with_callees=True)
         if compat.runs_optimizer_hooks(frame.f_code):  # the step inside is still compiled
             return compat.leave_to_python(with_callees=False)
@@ -85,7 +86,12 @@ class CompileSupport:
         return original(converter, frame, *args)
 
     def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        program = original(*args, **kwargs)
+        with self._runtime.guard:
+            self._hiding.hide()  # strict export cannot trace a call that has a global hook
+        try:
+            program = original(*args, **kwargs)
+        finally:
+            self._hiding.show()
         with self._runtime.guard:
             from debug_agent.adapters.torch.graphs.record import record_graph
 
@@ -104,7 +110,7 @@ class CompileSupport:
             from debug_agent.adapters.torch.compiled.compiler import Compiler
             from debug_agent.adapters.torch.compiled.runs import Runs
 
-            hiding = Hiding(lambda: [module for _, module in models.living_members()])
+            hiding = self._hiding
             self._arming = arming = Arming(runtime, models, hiding)
             self._runs = Runs(runtime, Bindings(runtime, models, arming), *self._parts)
             self.compiler = Compiler(runtime, models, arming, hiding)

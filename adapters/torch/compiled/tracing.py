@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from itertools import chain
+from typing import Literal
 
 from torch import fx, nn
 
@@ -101,7 +102,11 @@ class Trace:
         return all(found.example.is_cpu for found in variables.tensors_in(self._output, arguments))
 
     def _tensors(
-        self, kind: str, place: Place, value: Variable, extras: list[Variable] | None = None
+        self,
+        kind: Literal["enter", "leave"],
+        place: Place,
+        value: Variable,
+        extras: list[Variable] | None = None,
     ) -> None:
         everything = variables.tensors_in(self._output, value)
         found = [traced for traced in everything if variables.is_plain(traced.example)]
@@ -109,10 +114,10 @@ class Trace:
             place.obstacle = NOT_PLAIN
         self.on_xla = self.on_xla or any(t.example.device.type == "xla" for t in found)
         proxies = [traced.proxy for traced in found]
-        mark = Mark("enter" if kind == "enter" else "leave", place, tuple(t.path for t in found))
+        mark = Mark(kind, place, tuple(t.path for t in found))
         mark.operands = tuple(variables.operand(extra, proxies) for extra in extras or ())
         differentiated = []
-        for position, traced in enumerate(found if kind == "leave" else ()):
+        for position, traced in enumerate(found):
             node = traced.proxy.node
             if not traced.example.requires_grad:
                 continue

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx
 
 from debug_agent.adapters.torch.compiled import compat, ops
@@ -16,8 +17,19 @@ MAX_VARIANTS = 16
 
 class _Tap(NamedTuple):
     tensors: list[fx.Node]
-    mark: int
-    gradient_of: int
+    marks: list[int]
+    positions: list[int] | None
+    """None in a forward graph."""
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "_Tap":
+        args: Any = node.args[2:]
+        forward = node.args[1] is ops.TAP
+        return cls(args[0], [args[1]], None) if forward else cls([args[0]], args[1], args[2])
+
+    def is_open(self, run: Run) -> bool:
+        needs = run.needs_tensors if self.positions is None else run.needs_gradient
+        return any(map(needs, self.marks))
 
 
 @cache
@@ -37,7 +49,7 @@ def _compile(
 
 def _tap_nodes(graph: fx.Graph) -> list[fx.Node]:
     effects = graph.find_nodes(op="call_function", target=compat.with_effects)
-    return [node for node in effects if node.args[1] is ops.TAP]
+    return [node for node in effects if node.args[1] in (ops.TAP, ops.TAP_GRADIENT)]
 
 
 class _Graph:
@@ -47,7 +59,7 @@ class _Graph:
         self._module = module
         self._compile = compile_
         nodes = _tap_nodes(module.graph)
-        self._taps = [_Tap(*node.args[2:]) for node in nodes]  # type: ignore[arg-type]
+        self._taps = [_Tap.of(node) for node in nodes]
         # The taps are chained by tokens, which are host tensors and would split XLA's graph.
         self._left_out = {n for tap in nodes for n in (tap, tap.args[0], *tap.users)}
         self._inputs = list(module.graph.find_nodes(op="placeholder"))
@@ -55,15 +67,15 @@ class _Graph:
         self._variants: dict[tuple[fx.Node, ...], Callable[..., Any]] = {}
 
     def call(self, *inputs: Any) -> list[Any]:
-        is_forward = self._taps[0].gradient_of == ops.FORWARD
+        is_forward = self._taps[0].positions is None
         run = ops.running.run if is_forward else ops.backward_run()
-        opened = [run is not None and _is_open(run, tap) for tap in self._taps]
+        opened = [run is not None and tap.is_open(run) for tap in self._taps]
         wanted = (n for tap, on in zip(self._taps, opened, strict=True) if on for n in tap.tensors)
         known = dict(zip(self._inputs, inputs, strict=True))
         kept = [node for node in self._outputs if isinstance(node, fx.Node)]
         computed = tuple(
             node
-            for node in dict.fromkeys([*kept, *filter(_is_on_xla, wanted)])
+            for node in dict.fromkeys(map(_attached, [*kept, *filter(_is_on_xla, wanted)]))
             if node not in known and node not in self._left_out
         )
         if computed:
@@ -74,12 +86,14 @@ class _Graph:
             run.is_live = False
             for tap, on in zip(self._taps, opened, strict=True):
                 tensors = [_value(node, known) for node in tap.tensors] if on else []
-                if tap.gradient_of == ops.FORWARD:
-                    run.play(tap.mark, tensors)
+                if tap.positions is None:
+                    run.play(tap.marks[0], tensors)
                 elif on:
-                    run.gradient(tap.mark, tap.gradient_of, tensors[0])
+                    run.gradients(tensors[0], tap.marks, tap.positions)
         known.update(dict.fromkeys(self._left_out, compat.new_token()))
-        return [known[node] if isinstance(node, fx.Node) else node for node in self._outputs]
+        return [
+            _value(node, known) if isinstance(node, fx.Node) else node for node in self._outputs
+        ]
 
     def _variant(self, outputs: tuple[fx.Node, ...]) -> Callable[..., Any]:
         if outputs not in self._variants:
@@ -95,9 +109,11 @@ class _Graph:
         return self._variants[outputs]
 
 
-def _is_open(run: Run, tap: _Tap) -> bool:
-    is_forward = tap.gradient_of == ops.FORWARD
-    return run.needs_tensors(tap.mark) if is_forward else run.needs_gradient(tap.mark)
+def _attached(node: fx.Node) -> fx.Node:
+    """To torch_xla, a tensor and its detached twin are one, and only one can be an output."""
+    while node.target is torch.ops.aten.detach.default:
+        (node,) = node.all_input_nodes
+    return node
 
 
 def _is_on_xla(node: fx.Node) -> bool:
@@ -106,7 +122,7 @@ def _is_on_xla(node: fx.Node) -> bool:
 
 
 def _value(node: fx.Node, known: dict[fx.Node, Any]) -> Any:
-    """What is on the host, such as a noted number, is computed here."""
+    """What was left out of the graph, such as a noted number, is computed here."""
     if node not in known:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda n: _value(n, known))
         known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
