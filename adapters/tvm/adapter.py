@@ -31,7 +31,7 @@ class TvmAdapter(Adapter):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         steps = Steps(runtime)
-        self._measurer = measure.Measurer(runtime.recorder)
+        self._measurer = measure.Measurer(runtime)
         self.debug_calls = DebugCalls(runtime, self._measurer)
         self.gates = Gates(runtime, self._measurer, steps)
         self.machines = machines.Machines(runtime, self._measurer, self.debug_calls, steps)

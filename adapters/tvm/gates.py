@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 from debug_agent.adapters.core.probes import Probes
+from debug_agent.adapters.core.rules.stop import StopRun
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.tvm.current import current_adapter
@@ -101,6 +103,9 @@ def register_functions() -> None:
     """For good: a VM looks them up when it is made, and keeps them through any `detach`."""
     tvm.register_global_func(ENTER, _enter, override=True)
     tvm.register_global_func(TAP, _tap, override=True)
+    # These may be raised in our functions, and would leave the VM as a RuntimeError.
+    for ending in (StopRun, KeyboardInterrupt):
+        tvm_ffi.register_error(ending)
 
 
 def _enter(digest: str, manifest: Any) -> bool:

@@ -184,6 +184,31 @@ def test_instrument_module_keeps_inspect_sites_and_can_be_repeated(watch):
     assert sites.index("hidden") == sites.index("forward.relu") + 1
 
 
+@pytest.mark.parametrize("way", ["packed", "bundled", "bound"])
+def test_passes_may_change_how_the_parameters_arrive(watch, way):
+    watch(EVERYTHING + '\nsteps = "1"')
+    spec = {"x": nn.spec.Tensor([3, 4], "float32")}
+    spec |= {"$": {"param_mode": "packed", "effect_mode": "none"}} if way == "packed" else {}
+    mod, rest = inspected().export_tvm({"forward": spec})[0], [tensors(UP, DOWN)]
+    if way == "bundled":
+        mod = relax.transform.BundleModelParams()(mod)
+    elif way == "bound":
+        mod, rest = relax.transform.BindParams("forward", {"up.weight": UP})(mod), tensors(DOWN)
+    vm = machine(fused(mod))
+    for _ in range(2):
+        assert_close(vm["forward"](*tensors(X), *rest).numpy(), RESULT)
+    (dump,) = watch.dumps()
+    assert_close(dump["value"], HIDDEN)
+
+
+def test_an_edit_during_the_build_applies_to_the_first_call(watch):
+    watch("")
+    vm = machine(export(inspected()))
+    watch.edit(EVERYTHING)
+    forward(vm)
+    assert watch.values("SELECT step, site FROM stats") == [(0, "hidden")]
+
+
 def test_jit(watch):
     import torch
 
@@ -195,7 +220,7 @@ def test_jit(watch):
     assert_close(watch.dumps()[0]["value"], HIDDEN)
 
 
-def test_a_saved_executable_runs_detached_and_is_probed_by_another_process(watch, tmp_path):
+def test_a_saved_executable_runs_detached_and_is_probed_by_a_later_attach(watch, tmp_path):
     watch("")
     tvm.compile(export(inspected()), "llvm").export_library(path := str(tmp_path / "model.so"))
     adapters.detach()

@@ -1,8 +1,11 @@
+"""Whole programs under `debug-agent run`."""
+
 import sys
 
 import torch
 from transformers import BertConfig, BertModel, BertTokenizer
 
+from tests.adapters.tvm.building import HIDDEN, assert_close
 from tests.harness import ROOT
 
 
@@ -26,3 +29,18 @@ def test_the_example_builds_once_and_records_what_each_config_asks(agent, tmp_pa
             "encoder.layer.1.intermediate.intermediate_act_fn:aten.gelu#0",
         ],
     ]
+
+
+def test_a_vm_is_found_even_if_our_import_is_what_imports_tvm(agent):
+    agent.write('[probe.relu]\ntype = "relu"\nactions = ["dump"]')
+    script = agent.script(
+        """
+        import debug_agent.adapters.tvm
+        from tests.adapters.tvm.building import Mlp, export, forward, machine
+
+        forward(machine(export(Mlp())))
+        """
+    )
+    agent.run(sys.executable, script, env={"PYTHONPATH": ROOT})
+    (dump,) = agent.rows("SELECT * FROM dumps")
+    assert_close(agent.store().load(dump), HIDDEN)
