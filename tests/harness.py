@@ -39,11 +39,15 @@ def wait_for(condition, what="a condition", timeout=PATIENCE):
 
 
 def _family(pid):
-    children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return [pid, *(member for child in children for member in _family(child))]
+    """A process and its descendants."""
+    parents = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    family = [pid]
+    for member in family:
+        family += [child for child, parent in parents.items() if parent == member]
+    return family
 
 
 def free_port():

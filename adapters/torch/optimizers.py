@@ -23,7 +23,9 @@ class Optimizers:
     def __init__(self, runtime: Runtime, parameters: Parameters) -> None:
         self._runtime = runtime
         self._parameters = parameters
-        self._known: list[weakref.ref[Optimizer]] = []
+        self._known: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._numbers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """In the order of their first steps."""
         self._depth: Counter[int] = Counter()  # `super().step()` runs the hooks again
         self._scalers = Scalers(runtime)
         self._handles = [
@@ -32,7 +34,7 @@ class Optimizers:
         ]
 
     def living(self) -> list[Optimizer]:
-        return [optimizer for known in self._known if (optimizer := known()) is not None]
+        return list(self._known)
 
     def search(self, model: nn.Module) -> None:
         """Looks for the model's optimizer before it first steps.
@@ -47,7 +49,7 @@ class Optimizers:
         classes = {cls for cls in set(map(type, objects)) if issubclass(cls, Optimizer)}
         for found in [o for o in objects if type(o) in classes] if classes else ():
             if "param_groups" in vars(found) and trained & held_by(found):
-                self._index(found)
+                self._known.add(found)
                 self._runtime.clock.expect("optimizer")
 
     def forget_interrupted_steps(self) -> None:
@@ -59,9 +61,10 @@ class Optimizers:
             handle.remove()
 
     def _index(self, optimizer: Optimizer) -> int:
-        if not any(known() is optimizer for known in self._known):
-            self._known = [*(k for k in self._known if k() is not None), weakref.ref(optimizer)]
-        return next(i for i, known in enumerate(self._known) if known() is optimizer)
+        if optimizer not in self._numbers:
+            self._known.add(optimizer)
+            self._numbers[optimizer] = max(self._numbers.values(), default=-1) + 1
+        return self._numbers[optimizer]
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_compiling():
