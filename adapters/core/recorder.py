@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 Stamp = tuple[Moment, int, int]
 """Where a record stands in the run: its step, `seq` and time."""
 
+MAX_LISTING_CHARS = 1 << 20
 QUEUE_FULL = "the queue was full; if the agent is up, probe less or raise [queue] {}"
 
 
@@ -198,6 +199,13 @@ class Recorder:
     ) -> None:
         columns = kind, cause, message, frames, graph, count, duration_ns, site
         self.row("events", *columns, None if details is None else json.dumps(details), stamp=stamp)
+
+    def listing(self, name: str, graph: str, framework: str, text: str) -> None:
+        """A row of `graphs`."""
+        if len(text) > MAX_LISTING_CHARS:
+            half = MAX_LISTING_CHARS // 2
+            text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+        self.row("graphs", name, graph, framework, text)
 
     def row(self, table: str, *columns: str | float | None, stamp: Stamp | None = None) -> None:
         """A row of any table that holds text, with its columns in the order of `TABLES`."""

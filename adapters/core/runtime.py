@@ -215,6 +215,8 @@ class Runtime:
 
     def _plan_for(self, step: int) -> Plan:
         """The newest plan whose step has come. Each of several quick edits has its own."""
+        if not self._coming:
+            return self.plan
         due = [plan for plan in list(self._coming) if (plan.from_step or 0) <= step]
         while due and self._coming.popleft() is not due[-1]:
             pass
@@ -236,6 +238,8 @@ class Runtime:
         with self.guard:
             answers = (adapter.placement() for adapter in self.frameworks.adapters.values())
             self._placement = next((answer for answer in answers if answer is not None), None)
+            if self._placement is None and self.tried:
+                return  # the environment has had its say, and is slow to read
             before = self.launch.identity
             self.launch.update(self._placement)
             if self.launch.identity != before:

@@ -111,6 +111,8 @@ class Sites:
 
     def select(self, identity: Identity, step: int) -> bool:
         """Sets the gates for `step`. Returns whether any `standing` may have changed."""
+        if not self.probes and self._live is not None:
+            return False
         live = frozenset(state for state in self.probes if not state.why_off(identity, step))
         due = frozenset(state for state in live if state.is_due(step))
         changed = live != self._live

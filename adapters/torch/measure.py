@@ -28,7 +28,7 @@ class Measurer:
     def __init__(self, runtime: Runtime) -> None:
         self.queues: dict[str, DeviceQueue] = {"": DeviceQueue(runtime.reader)}
         """By device type, for those that need a queue of their own kind."""
-        self.suspects = Suspects(runtime)
+        self.suspects = Suspects(runtime, self._queue)
         self._recorder = runtime.recorder
         self._judge = runtime.judge
         self._last_gradient: tuple[Callable[[], object], int, bool, bytes] | None = None

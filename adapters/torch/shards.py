@@ -17,6 +17,8 @@ def local_part(tensor: Tensor) -> tuple[Tensor, Shard | None] | None:
     module = sys.modules.get("torch.distributed.tensor")
     if module is None or not isinstance(tensor, module.DTensor):
         return None
+    if hasattr(tensor, "global_tensor"):  # torch_xla's subclass, which its queue splits
+        return None
     spread: Any = tensor
     with torch.no_grad():
         local: Tensor = spread.to_local()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,13 +13,15 @@ from debug_agent.adapters.core.rows import Shard, Subject
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.torch import compat, tensors
+from debug_agent.adapters.torch.device import DeviceQueue
 from debug_agent.adapters.torch.shards import local_part
 
 Named = Sequence[tuple[str, Tensor]]
 
 
 class Suspects:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, queue_for: Callable[[torch.device], DeviceQueue]) -> None:
+        self._queue_for = queue_for
         self.weights_of: Callable[[Site], Named] = lambda site: ()
         self._runtime = runtime
         self._inputs: dict[tuple[Site, int], list[tuple[Stamp, str, Tensor, int]]] = {}
@@ -63,13 +66,7 @@ class Suspects:
     ) -> None:
         def copy() -> Callable[[], NDArray[Any]]:
             with compat.unobserved():
-                twin = tensor.detach().clone()  # on its device: only a firing brings it over
-
-            def read() -> NDArray[Any]:
-                with compat.unobserved():
-                    return tensors.as_array(twin.cpu().resolve_conj().resolve_neg().contiguous())
-
-            return read
+                return self._queue_for(tensor.device).hold(tensor)
 
         self._runtime.judge.hold(order, (stamp, subject, call), tensor.nbytes, copy)
 

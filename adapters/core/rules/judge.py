@@ -65,7 +65,8 @@ class Judge:
         ]
 
     def begin_step(self) -> None:
-        self._stalls.begin_step()
+        if self.states:
+            self._stalls.begin_step()
 
     def expect(self, stamp: "Stamp", unannounced: bool = False) -> None:
         """Follow with `observe`, `note` or `miss`."""
@@ -142,6 +143,8 @@ class Judge:
                 self._fire(state, step, Finding(summary, {"source": line}, frames=frames), None)
 
     def end_step(self) -> None:
+        if not (self._open or self.alert):
+            return
         with self._lock:
             for evidence in self._open.values():
                 evidence.ended = True

@@ -1,0 +1,69 @@
+"""The manual's examples work, and its links lead somewhere."""
+
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from debug_agent.agent.config.loader import parse
+from tests.harness import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+@each_page
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_lists_every_page():
+    assert [
+        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
+    ] == []
+
+
+def test_every_config_is_valid():
+    configs = [
+        b for page in PAGES for b in blocks(page, "toml") if "project" not in tomllib.loads(b)
+    ]
+    assert len(configs) > 10
+    for config in configs:
+        parse(Path("probes.toml"), config)
+
+
+def test_the_api_example(agent):
+    agent.start('[probe.p]\nmatch = "head.logits"').python(
+        blocks(ROOT / "docs/api.md", "python")[0]
+    )
+    assert agent.values("SELECT run, step FROM stats ORDER BY 2") == [
+        ("baseline", n) for n in range(3)
+    ]
+
+
+def test_the_numpy_adapter(agent):
+    (metadata := agent.directory / "numpy_adapter-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: numpy-adapter\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text(
+        "[debug_agent.adapters]\nnumpy = numpy_adapter:NumpyAdapter"
+    )
+    source = """
+        import numpy
+        from debug_agent import adapters
+        adapters.attach()
+        adapters.inspect({"w": numpy.arange(4.0)}, "state")
+    """
+    agent.start('[probe.p]\nmatch = "state"\nactions = ["stats", "dump"]')
+    agent.python(source, env={"PYTHONPATH": ROOT / "examples"})
+    assert agent.values("SELECT path, mean FROM stats") == [("w", 1.5)]
+    assert agent.store().load(agent.rows("FROM dumps")[0]).tolist() == [0, 1, 2, 3]
