@@ -15,13 +15,14 @@ from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.compiled.support import CompileSupport
-from debug_agent.adapters.torch.measure import Measurer, can_fetch
+from debug_agent.adapters.torch.measure import Measurer
 from debug_agent.adapters.torch.models import Models
 from debug_agent.adapters.torch.ops import Ops
 from debug_agent.adapters.torch.optimizers import Optimizers
 from debug_agent.adapters.torch.outermost import Outermost
 from debug_agent.adapters.torch.parameters import Parameters
 from debug_agent.adapters.torch.taps import Tap
+from debug_agent.adapters.torch.tensors import can_copy
 from debug_agent.adapters.torch.visits import Range, Visits
 
 
@@ -74,7 +75,7 @@ class TorchAdapter(Adapter):
         def lost(_reason: str) -> None:
             self.runtime.recorder.outbox.lose("notes")
 
-        if can_fetch(tensor):
+        if can_copy(tensor):
             self.measurer.fetch([tensor], lambda arrays: deliver(arrays[0]), lost)
         else:
             lost("")
@@ -105,7 +106,7 @@ class TorchAdapter(Adapter):
     def placement(self) -> Placement | None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return None
-        return Placement(torch.distributed.get_rank(), _agree)
+        return Placement(torch.distributed.get_rank(), _agree, torch.distributed.get_world_size())
 
     def is_helper_process(self) -> bool:
         return torch.utils.data.get_worker_info() is not None

@@ -1,6 +1,8 @@
 """A compiled model gives the records that the same model gives eagerly."""
 
 import dataclasses
+import gc
+import weakref
 from collections import OrderedDict, namedtuple
 from functools import partial
 
@@ -266,10 +268,21 @@ def test_a_whole_training_step_in_one_compiled_function(watch, backend):
     assert_as_eager(watch, Net, lambda _: partial(torch.compile, backend=backend), config, run)
 
 
-def test_the_model_is_not_kept_alive(watch):
-    import gc
-    import weakref
+def test_ddp_with_a_graph_that_dynamo_splits_into_buckets(watch):
+    def parallel(model):
+        return whole(
+            nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5), fullgraph=False
+        )
 
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert_as_eager(watch, partial(Net, depth=3), parallel)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_model_is_not_kept_alive(watch):
     watch(probe(), model := Net())
     compiles = Compiles()
     train(model, 1, whole(model))

@@ -1,14 +1,15 @@
 """Edits, `[compile] arm`, attaching late, and what `status` says when a tap is impossible."""
 
 import sys
+from collections import OrderedDict
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from debug_agent import adapters
+from debug_agent.agent.analysis.why import why
 from tests.adapters.torch.compiled.cases import Compiles, Net, batch, probe, train
 
 whole = partial(torch.compile, backend="aot_eager", fullgraph=True)
@@ -230,41 +231,56 @@ def test_a_rule_names_the_compiled_module_that_overflows_and_dumps_its_input(wat
     train(model, 1, torch.compile(model, fullgraph=True))
     (dump,) = watch.dumps("site = 'blocks.1.up' AND tensor = 'input'")
     torch.testing.assert_close(torch.tensor(dump["value"]), expected)
-    fault = watch.agent.json("why", "--run", watch.run, code=1)["fault"]
+    fault = why(watch.agent.store(), watch.run).fault
     assert (fault["site"], fault["phase"], fault["kind"]) == ("blocks.1.up", "forward", "inf")
 
 
-SCRIPT = """
-    import sys
-    import torch
-    from torch import nn
-
-    class Model(nn.Module):
-        def __init__(self, name):
-            super().__init__()
-            self.layers = nn.ModuleDict({name: nn.Linear(2, 2)})
-
+def test_a_rule_finds_a_gradient_that_turns_nan_inside_the_compiled_backward(watch):
+    class Root(nn.Module):
         def forward(self, x):
-            for layer in self.layers.values():
-                x = layer(x)
-            return x
+            return (x * 0).sqrt()
 
-    model = Model(sys.argv[1])
-    assert "torch._dynamo" not in sys.modules
-    step = torch.compile(lambda x: model(x), fullgraph=True)
-    for _ in range(2):
-        step(torch.ones(1, 2)).sum().backward()
-    print(torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"])
-"""
+    model = nn.Sequential(nn.Linear(4, 4), Root(), nn.Linear(4, 4))
+    watch('[rule.r]\nwhen = "nonfinite"\nmatch = "**"', model)
+    train(model, 1, whole(model))
+    assert adapters.flush()
+    fault = why(watch.agent.store(), watch.run).fault
+    assert (fault["site"], fault["step"], fault["phase"]) == ("1", 0, "backward")
 
 
-def test_run_needs_no_code_change_and_inductors_cache_cannot_mix_up_names(agent):
-    agent.write(stats("layers.*", "output", "grad"))
-    hits = []
+def test_a_recompiles_rule_needs_no_explain_section(watch):
+    watch('[rule.r]\nwhen = "recompiles"\ncount = 3\nwindow = 10', model := Net(1))
+    compiled = torch.compile(model, backend="eager", dynamic=False)
+    for rows in range(1, 6):
+        compiled(torch.ones(rows, 4))
+    assert "a shape changed" in watch.values("SELECT message FROM events WHERE kind = 'rule'")[0]
+
+
+def test_a_graph_from_inductors_cache_reports_under_the_new_names(watch, monkeypatch):
+    # PyTorch does not cache graphs with effects yet; this is for the day that it does.
+    monkeypatch.setattr(torch.ops.higher_order.with_effects, "_cacheable", True)
     for name in ("first", "second"):
-        env = {"DEBUG_AGENT_RUN": name, "TORCHINDUCTOR_CACHE_DIR": cache_dir()}
-        hits.append(int(agent.run(sys.executable, agent.script(SCRIPT), name, env=env).stdout))
-        assert agent.values("SELECT step, site, tensor FROM stats ORDER BY seq", run=name) == [
-            (step, f"layers.{name}", tensor) for step in (0, 1) for tensor in ("output", "grad")
-        ]
-    assert hits[1] > 0
+        torch.compiler.reset()
+        watch(stats("*"), model := nn.Sequential(OrderedDict({name: nn.Linear(4, 4, bias=False)})))
+        Compiles()
+        with torch.no_grad():
+            torch.compile(model, fullgraph=True)(batch())
+        assert fired(watch) == [(0, name, "output"), (0, "<root>", "output")]
+    assert torch._dynamo.utils.counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+def test_under_run_with_no_code_change(agent):
+    agent.write(stats("1", "output", "grad"))
+    source = """
+        import torch
+        from torch import nn
+
+        model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+        loss = torch.compile(lambda x: model(x).sum(), backend="aot_eager", fullgraph=True)
+        for _ in range(2):
+            loss(torch.ones(1, 2)).backward()
+    """
+    agent.run(sys.executable, agent.script(source))
+    assert agent.values("SELECT step, site, tensor FROM stats ORDER BY seq") == [
+        (step, "1", tensor) for step in (0, 1) for tensor in ("output", "grad")
+    ]

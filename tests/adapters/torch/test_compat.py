@@ -1,0 +1,314 @@
+"""Each private API of PyTorch that we use still does what we take it to do."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.export._trace
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.compiled import compat as dynamo
+from debug_agent.adapters.torch.compiled import ops
+from debug_agent.adapters.torch.compiled.patches import Patches
+
+
+@pytest.fixture
+def spy():
+    """`spy(target, look)` collects `look(*arguments)` for each call of a function that we wrap."""
+    patches = Patches()
+
+    def watch(target, look=lambda *args, **kwargs: args):
+        seen = []
+
+        def around(original, *args, **kwargs):
+            seen.append(look(*args, **kwargs))
+            return original(*args, **kwargs)
+
+        patches.wrap(*target, around)
+        return seen
+
+    torch.compiler.reset()
+    yield watch
+    patches.undo()
+    torch.compiler.reset()
+
+
+def eagerly(function, **options):
+    return torch.compile(function, backend="eager", **options)
+
+
+def test_global_pre_hooks_and_their_keyword_arguments():
+    seen = []
+    with nn.modules.module.register_module_forward_pre_hook(
+        lambda *_: seen.append(compat.kwargs_of_running_call())
+    ) as handle:
+        assert handle.id in compat.global_pre_hooks
+        nn.Identity()(input=3)
+    assert seen == [{"input": 3}]
+
+
+def test_hook_tables_are_all_that_a_forward_hook_touches():
+    module = nn.Identity()
+    module.register_forward_pre_hook(print, with_kwargs=True)
+    module.register_forward_hook(print, with_kwargs=True, always_call=True)
+    filled = {id(value) for value in vars(module).values() if isinstance(value, dict) and value}
+    assert filled == set(map(id, compat.hook_tables(module)))
+
+
+def test_autograd_nodes_are_numbered():
+    seen, number = [], compat.sequence_number()
+    y = torch.ones(1, requires_grad=True) * 2
+    y.register_hook(lambda _: seen.append((compat.in_backward(), compat.running_node_number())))
+    y.backward()
+    assert seen == [(True, number)]
+    assert (compat.in_backward(), compat.running_node_number()) == (False, None)
+
+
+def test_checkpoint_segments():
+    seen, x = [], torch.ones(1, requires_grad=True)
+
+    def body(x):
+        seen.append(compat.checkpoint_segment())
+        return x.sin()
+
+    kept = [checkpoint(body, x, use_reentrant=reentrant) for reentrant in (False, False, True)]
+    assert compat.checkpoint_segment() is None
+    assert len(set(seen)) == len(kept) and seen[2] == 0 and None not in seen
+
+
+def test_jit_tracing():
+    seen = []
+    torch.jit.trace(lambda x: (seen.append(compat.is_jit_tracing()), x + 1)[1], torch.ones(1))
+    assert seen[0] and not compat.is_jit_tracing()
+
+
+def test_dispatch_modes_see_named_ops_unless_unobserved():
+    seen = []
+
+    class Mode(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(compat.op_name(func))
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(1, requires_grad=True)
+    with Mode():
+        x.sin()
+        with compat.unobserved():
+            assert not x.cos().requires_grad
+    assert seen == ["aten.sin"]
+
+
+def test_transformed_tensors():
+    seen, batch = [], torch.ones(3, 2)
+
+    def body(row):
+        seen.extend([compat.is_transformed(row), compat.untransformed(row).shape])
+        seen.append(dynamo.is_transforming())
+        return row
+
+    torch.vmap(body)(batch)
+    assert seen == [True, (3, 2), True]
+    assert not compat.is_transformed(batch) and not dynamo.is_transforming()
+
+
+def test_kinds_of_tensor():
+    x = torch.ones(2)
+    assert compat.is_wrapper_subclass(TwoTensor(x, x))
+    assert not compat.is_wrapper_subclass(nn.Parameter(x))
+    fake = FakeTensorMode().from_tensor(x)
+    assert isinstance(fake, compat.FakeTensor) and dynamo.is_fake(fake) and not dynamo.is_fake(x)
+
+
+def test_views_and_writes():
+    base = torch.ones(4)
+    view = base[1:]
+    changed = compat.change_detector(view)
+    assert compat.base_of(view) is base and not changed()
+    view.add_(1)
+    assert changed()
+
+
+def test_wrappers():
+    inner = nn.Linear(1, 1)
+    wrapped = eagerly(checkpoint_wrapper(nn.DataParallel(inner)))
+    assert compat.unwrap(wrapped) is inner
+    names = [name for name, _ in eagerly(checkpoint_wrapper(inner)).named_modules()]
+    assert compat.plain_path(f"a.{names[-1]}.{FSDP_WRAPPED_MODULE}.b") == "a.b"
+
+
+def test_the_default_store():
+    dist.init_process_group("gloo", store=(store := dist.HashStore()), rank=0, world_size=1)
+    try:
+        before = store.num_keys()
+        assert compat.default_store().compare_set("key", "", "value") == b"value"
+        assert store.num_keys() == before + 1
+    finally:
+        dist.destroy_process_group()
+
+
+def test_export_goes_through_the_exporter_and_leaves_the_process(spy):
+    exports = spy(compat.exporter())
+    leaving = spy(dynamo.END_GRAPH, lambda output, *_, **__: dynamo.leaves_the_process(output))
+    eagerly(lambda x: x + 1)(torch.ones(1))
+    torch.export.export(nn.Tanh(), (torch.ones(1),), strict=True)
+    assert (len(exports), leaving) == (1, [False, True])
+
+
+def test_frames_can_be_left_to_python(spy):
+    def inner(x):
+        return x + 1
+
+    def outer(x):
+        return inner(x) + 1
+
+    def convert(original, converter, frame, *args):
+        if frame.f_code is outer.__code__:
+            return compat.leave_to_python(with_callees=False)
+        return original(converter, frame, *args)
+
+    compiled, patches = spy(dynamo.COMPILE_FRAME, lambda code, *_, **__: code), Patches()
+    patches.wrap(*compat.frame_converter(), convert)
+    try:
+        eagerly(outer)(torch.ones(1))
+    finally:
+        patches.undo()
+    assert compiled == [inner.__code__] and compat.has_compiled()
+    dynamo.never_compile((other := lambda x: inner(x.double())).__code__)
+    eagerly(other)(torch.ones(1))
+    assert compiled == [inner.__code__]
+
+
+def test_the_frame_that_runs_optimizer_hooks():
+    optimizer, seen = torch.optim.SGD([torch.ones(1)]), []
+    optimizer.register_step_post_hook(lambda *_: seen.append(sys._getframe(1).f_code))
+    optimizer.step()
+    assert compat.runs_optimizer_hooks(seen[0])
+
+
+def test_a_backends_graph_is_told_from_the_users(spy):
+    seen = []
+
+    def backend(graph, _inputs):
+        seen.append(graph)
+        return lambda *inputs: (seen.append(compat.is_compilers_own(graph)), graph(*inputs))[1]
+
+    torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+    assert seen[1] and not compat.is_compilers_own(seen[0])
+
+
+def test_module_calls_have_an_expression_a_holder_and_a_line(spy):
+    model = nn.Sequential(nn.Sequential(nn.Tanh()))
+
+    def look(variable, translator, *_):
+        scope, source = dynamo.traced_scope(translator.output), variable.source
+        names = dynamo.expression(source), dynamo.expression(dynamo.holder_of(source))
+        line = list(dynamo.traced_lines(translator))[-1]
+        return *(dynamo.evaluate(name, scope) for name in names), line
+
+    calls = spy(dynamo.CALL_MODULE, look)
+    eagerly(lambda x: model(x))(torch.ones(1))
+    line = (__file__, inspect.currentframe().f_lineno - 1)
+    assert calls == [(module, model, line) for module in model.modules()]
+
+
+def test_enclosing_operators(spy):
+    module = nn.Tanh()
+    inside = spy(dynamo.CALL_MODULE, lambda _, tx, *__: dynamo.enclosing_operators(tx.output))
+
+    def function(x):
+        x = checkpoint(lambda x: module(x), x, use_reentrant=False)
+        return torch.cond(x.sum() > 0, lambda x: module(x), torch.cos, [x])
+
+    eagerly(function, fullgraph=True)(torch.ones(1))
+    assert inside == [[], ["cond"]]
+
+
+def test_comptime_can_add_a_call_to_the_graph(spy):
+    called = []
+
+    def callee(number):
+        called.append(number)
+
+    def add(context):
+        dynamo.add_call(dynamo.translator_of(context).output, callee, 7)
+
+    def function(x):
+        dynamo.comptime(add)
+        return x + 1
+
+    codes = spy(dynamo.CALL_BACKEND, lambda output, *_: dynamo.code_of(output))
+    eagerly(function, fullgraph=True)(torch.ones(1))
+    assert (called, codes) == ([7], [function.__code__])
+
+
+def test_our_op_stays_in_aot_autograds_graph(spy):
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+    backend = aot_autograd(fw_compiler=lambda g, _: graphs.append(g) or dynamo.boxed(g.forward))
+    torch.compile(lambda x: (ops.TAP([x], 0), x + 1)[1], backend=backend)(torch.ones(1))
+    (node,) = graphs[0].graph.find_nodes(op="call_function", target=dynamo.with_effects)
+    assert node.args[1] is ops.TAP
+    assert node.args[0].meta["val"].shape == dynamo.new_token().shape
+
+
+def test_failed_guards_and_forgetting_graphs(spy):
+    def function(x):
+        return x + 1
+
+    compiled = spy(dynamo.COMPILE_FRAME)
+    eagerly(function)(torch.ones(2))
+    eagerly(function)(torch.ones(3))
+    (failure,) = dynamo.failed_guards(function.__code__)
+    assert "size mismatch" in failure
+    assert dynamo.compiled_unseen() == [function.__code__]
+    dynamo.forget_graphs(function.__code__)
+    assert dynamo.compiled_unseen() == []
+    eagerly(function)(torch.ones(2))
+    assert len(compiled) == 3
+
+
+def test_graph_breaks(spy):
+    def function(x):
+        print(end="")
+        return x + 1
+
+    breaks = spy(dynamo.LOG_GRAPH_BREAK, dynamo.graph_break_of)
+    eagerly(function)(torch.ones(1))
+    ((reason, stack),) = breaks
+    assert "print" in reason
+    assert stack[-1].lineno == function.__code__.co_firstlineno + 1
+
+
+def test_settings():
+    assert dynamo.may_recompile() and dynamo.ignores_new_hooks()
+    assert not dynamo.has_compiled_autograd()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert not dynamo.may_recompile()
+    with torch._dynamo.config.patch(compiled_autograd=True, skip_nnmodule_hook_guards=False):
+        assert dynamo.has_compiled_autograd() and not dynamo.ignores_new_hooks()
+
+
+def test_the_function_that_openxla_compiles_with():
+    parameters = inspect.signature(getattr(*dynamo.compile_for_xla())).parameters
+    assert list(parameters)[2:] == ["boxed"]
+
+
+def test_attaching_does_not_import_dynamo():
+    source = (
+        "import sys, torch; from debug_agent import adapters\n"
+        "adapters.attach(model := torch.nn.Linear(1, 1)); model(torch.ones(1))\n"
+        "print('torch._dynamo' in sys.modules)"
+    )
+    env = {"DEBUG_AGENT_ADDRESS": "unix:no-such.sock", "DEBUG_AGENT_STRICT": "1"}
+    done = subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
+    assert done.stdout == "False\n", done.stderr
