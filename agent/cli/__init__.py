@@ -3,17 +3,20 @@ it imports what is slow to load only when it runs."""
 
 import os
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
 from debug_agent.agent.cli import (
+    bisect,
     check,
+    diff,
+    gc,
+    graph,
     init,
     probe,
     query,
+    report,
     run,
     schema,
     show,
@@ -22,6 +25,9 @@ from debug_agent.agent.cli import (
     status,
     stop,
     tensorboard,
+    trace,
+    ui,
+    why,
 )
 from debug_agent.agent.cli.output import complain, say, set_up_logging
 from debug_agent.agent.errors import AgentError
@@ -44,10 +50,15 @@ app.command()(status.status)
 app.command()(sites.sites)
 app.command()(show.show)
 app.command()(query.query)
-for _name in ("why", "diff", "bisect", "graph", "trace", "ui", "report", "gc"):
-    if find_spec(f"{__name__}.{_name}"):
-        app.command()(getattr(import_module(f"{__name__}.{_name}"), _name))
+app.command()(why.why)
+app.command()(diff.diff)
+app.command()(bisect.bisect)
+app.command()(graph.graph)
+app.command()(trace.trace)
+app.command()(ui.ui)
+app.command()(report.report)
 app.command()(tensorboard.tensorboard)
+app.command()(gc.gc)
 
 
 def _print_version(wanted: bool) -> None:

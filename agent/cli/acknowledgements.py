@@ -105,5 +105,5 @@ def _answer(process: "wire.Process", config_hash: str, probe: str) -> Answer:
         return Answer("rejected", report.rejected_because, *who, report.step)
     if not process.connected:
         return Answer("gone", "the process has ended or lost its connection", *who, report.step)
-    detail = f"an edit takes effect between steps, and step {report.step} has not ended"
+    detail = f"an edit takes effect between steps, and this rank is still in step {report.step}"
     return Answer("waiting", detail, *who, report.step)

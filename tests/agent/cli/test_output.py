@@ -226,7 +226,9 @@ def test_completion_in_bash(recorded):
     script = """
         eval "$(_DEBUG_AGENT_COMPLETE=source_bash "$0")"
         function=$(complete -p debug-agent | sed 's/.*-F \\([^ ]*\\).*/\\1/')
-        try() { COMP_WORDS=(debug-agent "$@"); COMP_CWORD=$#; $function "$0"; echo "${COMPREPLY[*]}"; }
+        try() {
+            COMP_WORDS=(debug-agent "$@"); COMP_CWORD=$#; $function "$0"; echo "${COMPREPLY[*]}"
+        }
         try sch; try init re; try show ""; try probe remove ""; try sites --run "$1"
         try show --store nowhere ""
     """

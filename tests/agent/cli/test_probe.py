@@ -201,7 +201,7 @@ def test_it_says_why_a_rank_has_not(watch, cli):
     adapters.step(7)
     watch.status()
     result = cli("probe", "add", "p", "--match", "x", "--wait", "3", code=1)
-    assert "step 7 has not ended" in result.stdout
+    assert "still in step 7" in result.stdout
     assert "the edit stands" in result.stderr
 
 
