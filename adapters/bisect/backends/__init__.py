@@ -18,22 +18,21 @@ EXTRAS = {"xla": "xla", "stablehlo": "xla", "inductor": "torch", "tvm": "tvm"}
 def find(backend: str | Compiler) -> Compiler:
     if callable(backend):
         return backend
-    compiler: Compiler
     if backend in EXTRAS:
         try:
-            compiler = import_module(f"{__name__}.{backend}").build
+            shipped: Compiler = import_module(f"{__name__}.{backend}").build
         except ImportError as error:
             raise BisectError(
                 f"the backend {backend} cannot be loaded: {error}; install it with "
                 f"pip install 'ml-debug-agent[{EXTRAS[backend]}]'"
             ) from error
-        return compiler
+        return shipped
     if ":" not in str(backend):
         raise BisectError(
             f"there is no backend {backend!r}; choose {', '.join(EXTRAS)}, or MODULE:FUNCTION"
         )
     try:
-        compiler = resolve_name(backend)
+        compiler: Compiler = resolve_name(backend)
     except (ImportError, AttributeError, ValueError) as error:
         raise BisectError(f"cannot import {backend!r}: {error}; is it on PYTHONPATH?") from error
     return compiler

@@ -8,7 +8,8 @@ import torch
 def build(
     module: torch.nn.Module, inputs: list[torch.Tensor]
 ) -> Callable[..., Sequence[torch.Tensor]]:
-    # The graph cache's key leaves out lowerings, so it would hide one that was just fixed.
-    options: dict[str, str | int | bool] = {"fx_graph_cache": False}
     # `forward` has a code object of its own, and with it its own limit on recompiles.
-    return torch.compile(module.forward, fullgraph=True, dynamic=False, options=options)
+    # The graph cache's key leaves out lowerings, so it would hide one that was just fixed.
+    return torch.compile(
+        module.forward, fullgraph=True, dynamic=False, options={"fx_graph_cache": False}
+    )

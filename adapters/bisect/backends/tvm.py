@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 import tvm
+from torch.utils.dlpack import from_dlpack
 from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
@@ -19,6 +20,6 @@ def build(
     def run(*tensors: torch.Tensor) -> list[torch.Tensor]:
         dense = (t.cpu().clone(memory_format=torch.contiguous_format) for t in tensors)
         outputs = vm["main"](*map(tvm.runtime.from_dlpack, dense))
-        return [torch.from_dlpack(output).clone() for output in outputs]
+        return [from_dlpack(output).clone() for output in outputs]
 
     return run

@@ -74,7 +74,12 @@ def pair_slots(a: Shapes, b: Shapes, names: Mapping[str, str]) -> dict[Slot, Slo
             continue
         free = {slot.path: slot for slot in theirs}
         pairs |= {slot: free.pop(slot.path) for slot in ours if slot.path in free}
-        for slot in (slot for slot in ours if slot not in pairs):
-            if twin := next((other for other in free.values() if b[other] == a[slot]), None):
-                pairs[slot] = free.pop(twin.path)
+        left = [slot for slot in ours if slot not in pairs]
+        for shape in {tuple(a[slot]) for slot in left}:
+            these = [slot for slot in left if tuple(a[slot]) == shape]
+            those = [slot for slot in free.values() if tuple(b[slot]) == shape]
+            # An exported graph's "#0" and "#1" are in no known order, and a guess could accuse.
+            ordered = not any(slot.path.startswith("#") for slot in these + those)
+            if len(these) == len(those) and (ordered or len(these) == 1):
+                pairs |= zip(these, those, strict=True)
     return pairs

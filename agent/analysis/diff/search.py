@@ -36,7 +36,8 @@ class Selection:
     def slots(self, slots: Shapes) -> Shapes:
         if unknown := set(self.tensors).difference(TENSORS):
             raise AgentError(f"bad --tensor {min(unknown)!r}; choose from {', '.join(TENSORS)}")
-        sites, kinds = self.sites({slot.site for slot in slots}), self.tensors or TENSORS
+        sites = self.sites({slot.site for slot in slots})
+        kinds = self.tensors or {slot.tensor for slot in slots}
         return {s: shape for s, shape in slots.items() if s.site in sites and s.tensor in kinds}
 
 

@@ -45,13 +45,14 @@ class Walk:
         screening = self._judge.screen(pairs)
         inexact = screening.other_checksum.copy()
         end = len(pairs)
-        for index in np.flatnonzero(~(screening.same_checksum | screening.close_statistics)):
+        passed = screening.same_checksum | screening.close_statistics
+        for index in map(int, np.flatnonzero(~passed)):
             if (comparison := self._compare(pairs, index)) is None:
                 self._unjudged[pairs["a"][index]["site"].as_py()] += 1
                 continue
             self._counts[comparison.verdict.basis] += 1
             if comparison.verdict.cause is not None:
-                self._result.first, end = comparison, int(index)
+                self._result.first, end = comparison, index
                 self._result.around = self._around(pairs, end, comparison)
                 break
             inexact[index] = comparison.verdict.inexact

@@ -14,7 +14,7 @@ from torch import nn
 
 from debug_agent.adapters.bisect import bisect
 
-BLOCKS, SLOTS = 3, 8
+BLOCKS, SLOTS = 3, 7
 POSITIONS = random.Random(5).sample(range(BLOCKS * SLOTS), 20)
 AFTER_SIGMOID = SLOTS + 3
 SKEW = 1.001
@@ -26,7 +26,7 @@ class Block(nn.Module):
     def __init__(self, slot):
         super().__init__()
         self.slot = slot
-        self.linear = nn.Linear(8, 8)
+        self.weight = nn.Parameter(torch.randn(8, 8) / 3)
 
     def at(self, slot, usual):
         return torch.atan if slot == self.slot else usual
@@ -36,10 +36,9 @@ class Block(nn.Module):
         h = self.at(1, torch.neg)(h)
         h = self.at(2, torch.sigmoid)(h)
         h = self.at(3, torch.sqrt)(h)
-        h = self.at(4, self.linear)(h)
+        h = self.at(4, lambda h: h @ self.weight)(h)
         h = self.at(5, torch.sin)(h)
         h = self.at(6, torch.abs)(h)
-        h = self.at(7, torch.exp)(h)
         return x + h
 
 
@@ -85,7 +84,7 @@ def check_inheritance_and_reproducer(backend, plant, directory):
         assert reproduce(first) == 1
     assert reproduce(first) == 0
     assert [op.op for op in first.around] == [
-        f"aten.{name}" for name in ("neg", "sigmoid", "atan", "linear", "sin")
+        f"aten.{name}" for name in ("neg", "sigmoid", "atan", "matmul", "sin")
     ]
     assert [op.own_error > 1e-5 for op in first.around] == [False, False, True, False, False]
     assert [op.total_error > 1e-5 for op in first.around] == [False, False, True, True, True]

@@ -269,6 +269,16 @@ def test_outputs_that_are_nested_differently(runs):
     assert result.notes == ["tensors that only a has: many output[extra]"]
 
 
+def test_outputs_of_unknown_order_are_not_guessed_at(runs):
+    for path, value in {"0": X, "1": -X, "2": X[0]}.items():
+        runs.add("a", "s", value, path=path)
+    for path, value in {"#0": X[0], "#1": -X, "#2": X}.items():
+        runs.add("b", "s", value, path=path)
+    result = runs.diff()
+    assert (result.first, result.compared) == (None, {"dumps": 1})
+    assert result.notes[1] == "tensors that only b has: s output[#1], s output[#2]"
+
+
 def test_what_one_side_alone_has_is_listed(runs):
     odd = 'it\'s "a"; $1 ? {x} 🙂'
     for run, own in (("a", "left"), ("b", "right")):
