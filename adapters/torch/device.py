@@ -73,6 +73,16 @@ class DeviceQueue:
         """A copy that later writes to `tensor` do not reach."""
         return dense_copy(tensor, "cpu")
 
+    def hold(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        """Keeps a copy on the device. Calling the result brings it over, and waits for it."""
+        twin = tensor.detach().clone()
+
+        def read() -> NDArray[Any]:
+            with compat.unobserved():
+                return as_array(twin.cpu().resolve_conj().resolve_neg().contiguous())
+
+        return read
+
     def add(self, device: torch.device, transfer: Transfer) -> None:
         stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         with self._lock:

@@ -13,7 +13,7 @@ from debug_agent.adapters.core.identity import Placement
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.torch.adapter import TorchAdapter
-from debug_agent.adapters.torch_xla import causes, compat
+from debug_agent.adapters.torch_xla import causes, compat, spmd
 from debug_agent.adapters.torch_xla.costs import Costs
 from debug_agent.adapters.torch_xla.delivery import lazy_tensors
 from debug_agent.adapters.torch_xla.explain import Explanations
@@ -32,8 +32,9 @@ class XlaAdapter(Adapter):
         self._names = Names(runtime.guard)
         self._costs = Costs(runtime)
         self._explanations = Explanations(runtime.explainer)
-        self._has_model = False
-        self._counted_without_model = False
+        self._has_sites = False
+        """Whether a model or another site has run. Until then, graphs are the only sign of work."""
+        self._counted_graphs = False
         self._launches = Launches(self, runtime.guard)
         self._queue = LazyQueue(runtime.reader, self._launches.watch_reads)
         torch_adapter.measurer.queues["xla"] = self._queue
@@ -54,6 +55,9 @@ class XlaAdapter(Adapter):
         if self._explanations.on:
             self._launches.watch_reads()
 
+    def begin_step(self) -> None:
+        self.rebind()  # a `recompiles` rule may be due in some steps only
+
     def end_step(self) -> None:
         self._explanations.settle()
 
@@ -72,9 +76,9 @@ class XlaAdapter(Adapter):
         """A runtime of one process knows nothing of the others that a launcher may have started."""
         if not compat.is_runtime_up() or xla_runtime.process_count() == 1:
             return None
-        if xla_runtime.is_spmd() or xla_runtime.addressable_device_count() > 1:
-            return Placement(xla_runtime.process_index())
-        return Placement(xla_runtime.global_ordinal())
+        by_process = xla_runtime.is_spmd() or xla_runtime.addressable_device_count() > 1
+        rank = xla_runtime.process_index() if by_process else xla_runtime.global_ordinal()
+        return Placement(rank, size=xla_runtime.process_count())
 
     def close(self) -> None:
         self._launches.close()
@@ -82,6 +86,8 @@ class XlaAdapter(Adapter):
 
     def before(self, launch: Launch) -> None:
         """Has our results computed by the program's graph, and arranges for what follows it."""
+        if launch.call == "read" and all(map(_is_ready, launch.tensors)):
+            return
         is_sync = launch.call == "sync"
         if is_sync:
             self._names.leave_scope()
@@ -111,10 +117,10 @@ class XlaAdapter(Adapter):
     def pending_ops_discarded(self) -> None:
         self._queue.discard(DISCARDED)
 
-    def counters_cleared(self, clear: Callable[[], None]) -> None:
+    def counters_set(self, change: Callable[[], None]) -> None:
         with self.runtime.guard:
             self._explanations.settle()
-        clear()
+        change()
         with self.runtime.guard:
             self._explanations.restart_counts()
 
@@ -135,19 +141,26 @@ class XlaAdapter(Adapter):
     def _synced(self, ran: bool) -> None:
         self._names.synced()
         runtime = self.runtime
-        # In a program of plain tensor ops, a graph is the only sign of work.
-        plain = ran and runtime.discovers and not (runtime.in_step or self._has_model)
+        self._has_sites |= runtime.in_step
+        plain = ran and runtime.discovers and not self._has_sites
         if (runtime.in_step or plain) and causes.cause_of("sync") != causes.DYNAMO_COMPILING:
-            self._counted_without_model |= plain and not runtime.tried
+            if plain and runtime.clock.follows("sync"):
+                self._counted_graphs = True
+                runtime.begin_step()
             runtime.signal("sync")
 
     def _first_run(self, model: nn.Module) -> None:
-        clock = self.runtime.clock
-        if self._counted_without_model and not self.runtime.tried and clock.source != "user":
+        runtime, clock = self.runtime, self.runtime.clock
+        if self._counted_graphs and not self._has_sites and clock.source != "user":
             clock.advance(0)  # those graphs only set the model up
-        self._has_model, self._counted_without_model = True, False
+            runtime.tried = False
+        self._has_sites = True
         if any(parameter.device.type == "xla" for parameter in model.parameters()):
             clock.expect("sync")
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    return compat.has_data(tensor) and not spmd.is_spread(tensor)
 
 
 def _device_of(tensors: list[Tensor]) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch_xla.core import xla_builder
 
+from debug_agent.adapters.torch_xla import compat
+
 _NAMES = {
     torch.bool: "pred",
     torch.int32: "s32",
@@ -37,7 +39,7 @@ class Array:
     __truediv__ = _binary(operator.truediv)
     __and__ = _binary(operator.and_)
     __xor__ = _binary(operator.xor)
-    __rshift__ = _binary(operator.rshift)
+    __rshift__ = _binary(compat.shift_right)
     __lt__ = _binary(operator.lt, compares=True)
     __gt__ = _binary(operator.gt, compares=True)
     __eq__ = _binary(operator.eq, compares=True)

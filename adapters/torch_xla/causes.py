@@ -25,7 +25,13 @@ class _Library(Library):
         return super().holds(filename) or filename.startswith(self._WRAPPERS)
 
 
+class _Installed(_Library):
+    def holds(self, filename: str) -> bool:
+        return super().holds(filename) or "-packages/" in filename
+
+
 LIBRARY = _Library(torch, torch_xla)
+_INSTALLED = _Installed(torch, torch_xla)
 _PACKAGE = torch_xla.__path__[0] + "/"
 
 
@@ -76,6 +82,14 @@ def cause_of(call: Call, fallback_op: str = "") -> Cause:
     if not callers or callers[-1][1] in ("sync", "mark_step"):
         return Cause("sync", "the program called torch_xla.sync or mark_step")
     return Cause("sync", f"torch_xla's {callers[-1][1]} synced")
+
+
+def user_frames() -> list[str]:
+    """Innermost first. Installed packages are folded too, but for the line that launched."""
+    launching, own = LIBRARY.frames(limit=1), _INSTALLED.frames()
+    if not own:
+        return LIBRARY.frames()
+    return own if launching == own[:1] else [*launching, "(library frames)", *own]
 
 
 def _xla_callers() -> list[tuple[str, str]]:

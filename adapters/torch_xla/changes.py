@@ -58,7 +58,8 @@ def describe_change(old: Outline, new: Outline) -> list[str]:
         if old.outputs != new.outputs:
             return [f"it computes {new.outputs} live tensors, not {old.outputs}"]
         return []
-    changed = added or removed
+    # A constant that changes with other ops is mostly their size, and says less than they do.
+    changed = sorted(added or removed, key=lambda op: op.code == "constant")
     own = next((op for op in changed if op.source and not LIBRARY.holds(op.source)), changed[0])
     lines = []
     for op in dict.fromkeys([changed[0], own]):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor
-from torch_xla.core import xla_model
+from torch_xla.core import xla_builder, xla_model
 
 bindings: Any = torch_xla._XLAC
 
@@ -96,6 +96,15 @@ def revive(tensor: Tensor) -> None:
 
 def node_number(node: Any) -> int:
     return int(node._sequence_nr())
+
+
+def shift_right(value: Any, bits: Any) -> Any:
+    """The builder's own `>>` fails: the op is registered under this misspelt name."""
+    return xla_builder.mkop("ShifRight", (value.op, bits.op))
+
+
+def discard_pending_ops() -> None:
+    bindings._clear_pending_irs(default_device())
 
 
 def local_shards(tensor: Tensor) -> list[tuple[Any, Tensor]]:

@@ -28,6 +28,8 @@ class Delivery(NamedTuple):
     sources: list[Source]
     arrived: Callable[[list[NDArray[Any]]], None]
     lost: Callable[[str], None]
+    stays: bool = False
+    """It is only to be computed; `read_now` brings it over if it turns out to be wanted."""
 
     def lazy(self) -> list[Tensor]:
         return [source.tensor for source in self.sources if source.tensor.is_xla]
@@ -38,10 +40,10 @@ def lazy_tensors(deliveries: list[Delivery]) -> list[Tensor]:
 
 
 def deliver(deliveries: list[Delivery]) -> None:
-    left = deque(deliveries)
+    left = deque(delivery for delivery in deliveries if not delivery.stays)
     try:
         with unobserved():
-            on_host = _fetch(lazy_tensors(deliveries))
+            on_host = _fetch(lazy_tensors(list(left)))
             while left:
                 parts = [_part(source, on_host) for source in left[0].sources]
                 delivery = left.popleft()
@@ -52,6 +54,15 @@ def deliver(deliveries: list[Delivery]) -> None:
     finally:
         for delivery in left:
             delivery.lost(FAILED)
+
+
+def read_now(source: Source) -> NDArray[Any]:
+    with unobserved():
+        if compat.are_pending([source.tensor])[0]:
+            raise RuntimeError("a held tensor cannot be dumped: no graph has computed it yet")
+        if (part := _part(source, _fetch([source.tensor]))) is None:
+            raise RuntimeError(f"a held tensor cannot be dumped: {SPANS_HOSTS}")
+        return as_array(part)
 
 
 def _fetch(tensors: list[Tensor]) -> dict[int, Tensor | spmd.LocalShards]:

@@ -11,7 +11,7 @@ from torch_xla.debug import metrics
 from debug_agent.adapters.core.explain import Explainer, Kind
 from debug_agent.adapters.torch.compat import unobserved
 from debug_agent.adapters.torch_xla import causes, compat
-from debug_agent.adapters.torch_xla.causes import LIBRARY, Cause
+from debug_agent.adapters.torch_xla.causes import Cause
 from debug_agent.adapters.torch_xla.changes import Outline, describe_change, outline
 from debug_agent.adapters.torch_xla.launches import Launch
 from debug_agent.adapters.torch_xla.live import LiveTensors
@@ -53,6 +53,7 @@ class Explanations:
             self._live, self._seen, self._latest = LiveTensors(), set(), {}
             self._accounted = _counters() if wanted else None
             self._fallbacks = compat.fallback_counts()
+            self._fallback_op = next(iter(self._fallbacks), "")  # it may be what woke the runtime
 
     def settle(self) -> None:
         """Reports what the counters show beyond the launches that we saw."""
@@ -64,16 +65,16 @@ class Explanations:
                 self._report("execution", cached + compiled, cause)
 
     def restart_counts(self) -> None:
-        """The program has cleared torch_xla's counters."""
+        """The program has changed torch_xla's counters."""
         with self._lock:
             if self.on:
-                self._accounted, self._fallbacks = _counters(), {}
+                self._accounted, self._fallbacks = _counters(), compat.fallback_counts()
 
     def before(self, launch: Launch, device: str, switched: bool) -> Callable[[], None]:
         """Returns what to call after the launch. `switched`: its probes are a new combination."""
         self.settle()
         cause = causes.cause_of(launch.call, self._op(launch))
-        frames = LIBRARY.frames()
+        frames = causes.user_frames()
         graph, earlier, current = self._identify(launch, device, (cause.name, *frames[:1]))
         gathers = launch.call in ("read", "fallback") and xla_runtime.is_spmd()
         built, began = _compilations() if gathers else 0, time.perf_counter_ns()

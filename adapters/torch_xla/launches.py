@@ -40,7 +40,7 @@ class Listener(Protocol):
 
     def pending_ops_discarded(self) -> None: ...
 
-    def counters_cleared(self, clear: Callable[[], None]) -> None: ...
+    def counters_set(self, change: Callable[[], None]) -> None: ...
 
 
 class Launches:
@@ -57,7 +57,8 @@ class Launches:
             "_run_cached_graph": self._run_cached,
             "_run_stablehlo": self._run_stablehlo,
             "_clear_pending_irs": self._discard,
-            "_clear_xla_counters": self._clear_counters,
+            "_clear_xla_counters": self._set_counters,
+            "_xla_increment_counter": self._set_counters,
         }
         for name, stand_in in stand_ins.items():
             self._replace(name, lambda usual, f=stand_in: torch.compiler.disable(partial(f, usual)))
@@ -90,7 +91,9 @@ class Launches:
                 self._listener.before(launch)
 
     def _end(self, launch: Launch) -> None:
-        for action in launch.afterwards:
+        # A cycle through the launch would keep its tensors live, and so in the next graph.
+        actions, launch.afterwards = launch.afterwards, []
+        for action in actions:
             with self._guard:
                 action()
 
@@ -159,11 +162,12 @@ class Launches:
                 self._listener.pending_ops_discarded()
         return usual(*args)
 
-    def _clear_counters(self, usual: Any) -> None:
+    def _set_counters(self, usual: Any, *args: Any) -> None:
+        """Dynamo's bridge, for one, clears the counters and then adds to some of them."""
         if self._listener is None:
-            usual()
+            usual(*args)
         else:
-            self._listener.counters_cleared(usual)
+            self._listener.counters_set(partial(usual, *args))
 
 
 class _Announced:

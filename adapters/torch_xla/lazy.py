@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from torch_xla import runtime as xla_runtime
@@ -15,7 +17,13 @@ from debug_agent.adapters.core.worker import Worker
 from debug_agent.adapters.torch.compat import in_backward, unobserved
 from debug_agent.adapters.torch.device import MAX_WAITING, DeviceQueue, Transfer
 from debug_agent.adapters.torch_xla import compat, reductions, spmd
-from debug_agent.adapters.torch_xla.delivery import Delivery, Source, deliver, lazy_tensors
+from debug_agent.adapters.torch_xla.delivery import (
+    Delivery,
+    Source,
+    deliver,
+    lazy_tensors,
+    read_now,
+)
 
 NEVER_SYNCED = "its tensors were never computed: results are read after torch_xla.sync()"
 DISCARDED = "torch_xla discarded the pending ops, as it does when it exports or compiles a graph"
@@ -86,6 +94,16 @@ class LazyQueue(DeviceQueue):
         if computed:
             self._originals[copy] = compat.current_value(tensor)
         return copy
+
+    def hold(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        copy = self.snapshot(tensor)
+        source = self._windows.get(copy) or Source(copy)
+        self._in_use()
+        with self._lock:
+            waiting = self._pending[str(tensor.device)]
+            if len(waiting) < MAX_WAITING:
+                waiting.append(Delivery([source], lambda _: None, lambda _: None, stays=True))
+        return partial(read_now, source)
 
     def add(self, device: torch.device, transfer: Transfer) -> None:
         self._in_use()

@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,10 @@ def export_stablehlo(
     # The text gives each op its name, and torch_xla's own node labels would replace ours.
     own = dataclasses.replace(options, include_human_readable_text=True, export_node_metadata=False)
     labels = Labels(exported_program.graph, keys)
-    with _exporting, compat.exporting_with(partial(_interpreter, labels)):
-        usual = stablehlo.exported_program_to_stablehlo(exported_program, own)
+    with _exporting, ExitStack() as on_failure:
+        with compat.exporting_with(partial(_interpreter, labels, on_failure)):
+            usual = stablehlo.exported_program_to_stablehlo(exported_program, own)
+        on_failure.pop_all()
     bundle = compat.bundle_of(usual)
     (function,) = bundle.stablehlo_funcs
     text, origins = locate(function.text, read_module(function.bytecode))
@@ -71,11 +74,13 @@ def export_stablehlo(
     return LocatedProgram(bundle, origins)
 
 
-def _interpreter(labels: Labels, decomposed: ExportedProgram) -> type:
+def _interpreter(labels: Labels, on_failure: ExitStack, decomposed: ExportedProgram) -> type:
     mutated_inputs = len(decomposed.graph_signature.user_inputs_to_mutate)
 
     class Labelling(stablehlo.XLAExportInterpreter):  # type: ignore[misc]
         def run(self, *args: Any, **kwargs: Any) -> Any:
+            # The export has just synced. Its own ops, if left pending, would break the next sync.
+            on_failure.callback(compat.discard_pending_ops)
             # With the flag on, some ops open a scope as they are traced, which hides a label.
             compat.keep_metadata(False)
             results = super().run(*args, **kwargs)
