@@ -25,7 +25,7 @@ ROWS = f"""
         AS shard, 'float32' AS dtype, [8, 512]::BIGINT[] AS shape, 4096::BIGINT AS numel,
         (step >= {STEPS - 10} AND n % {SITES} >= 100)::BIGINT AS nan, 0::BIGINT AS inf,
         0::BIGINT AS zeros, -1 - random() AS min, 1 + random() AS max, random() - 0.5 AS mean,
-        random() AS std, 64 * std AS l2, NULL::TEXT AS checksum
+        random() AS std, 64 * random() AS l2, NULL::TEXT AS checksum
     FROM range(?, ?) AS numbers(n)
 """
 SCAN = """
@@ -46,7 +46,7 @@ def main() -> None:
 
         @contextmanager
         def bare():
-            yield lambda: duckdb.execute(SCAN, [files]).to_arrow_table()
+            yield lambda: duckdb.sql(SCAN, params=[files]).to_arrow_table()
 
         def view(name, runs=None, **query):
             @contextmanager

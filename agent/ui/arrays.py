@@ -59,12 +59,14 @@ def plane(array: NDArray[Any], index: str) -> dict[str, Any]:
     `rows` and `columns` say where each block starts, along the array's own axes.
     """
     parts = _parse(index, array.shape)
-    free = [axis for axis, part in enumerate(parts) if isinstance(part, slice)]
-    kept = [range(array.shape[axis])[parts[axis]] for axis in free]
-    if len(free) > 2:
-        raise AgentError(f"[{index}] leaves {len(free)} axes; give a number for all but two")
-    rows, columns = (*[range(1)] * (2 - len(free)), *kept)
-    assert isinstance(rows, range) and isinstance(columns, range)
+    kept = [
+        range(n)[part]
+        for n, part in zip(array.shape, parts, strict=True)
+        if isinstance(part, slice)
+    ]
+    if len(kept) > 2:
+        raise AgentError(f"[{index}] leaves {len(kept)} axes; give a number for all but two")
+    rows, columns = [range(1)] * (2 - len(kept)) + kept
     if not rows or not columns:
         raise AgentError(f"[{index}] holds no value of a tensor of shape {list(array.shape)}")
     chosen = np.asarray(array[parts]).reshape(len(rows), len(columns))

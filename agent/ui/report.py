@@ -64,8 +64,10 @@ def _sections(run: Run, values: bool) -> list[Json]:
         except StoreError as error:
             sections.append({"error": str(error)})
     glance = sections[0]["data"]["heatmap"]
+    over_time = {series.tensor for series in run.outline if series.last > series.first}
     for tensor in run.tensors():
-        if tensor != glance["tensor"] or glance["matched"] > len(glance["sites"]):
+        is_shown = tensor == glance["tensor"] and glance["matched"] == len(glance["sites"])
+        if tensor in over_time and not is_shown:
             sections.append(section("heatmap", tensor=tensor))
     if (graphs := section("graphs"))["data"]["groups"]:
         sections.append(graphs)

@@ -3,6 +3,7 @@ import { color, ramp } from "./colors.js";
 import { fill, h } from "./dom.js";
 import { NONFINITE, number } from "./format.js";
 
+const WIDEST_CELL = 80;
 const MOVES = {
   ArrowLeft: [0, -1],
   ArrowRight: [0, 1],
@@ -41,10 +42,18 @@ export function grid(page, spec) {
     );
   });
   steer(page, spec, cells, readout);
+  const gridTemplateColumns = `fit-content(32%) minmax(0, ${columns.length * WIDEST_CELL}px)`;
   return h(
     "figure.grid",
     h("figcaption", readout, legend(spec)),
-    h("div.matrix", h("div.corner", spec.axis), ticks, h("div.labels", labels), cells),
+    h(
+      "div.matrix",
+      { style: { gridTemplateColumns } },
+      h("div.corner", spec.axis),
+      ticks,
+      h("div.labels", labels),
+      cells,
+    ),
   );
 }
 
@@ -58,7 +67,7 @@ function roundUp(least) {
   return [1, 2, 5, 10].find((digit) => digit * power >= least) * power;
 }
 
-function legend({ scale, flags }) {
+function legend({ scale, flags, values }) {
   const stops = scale.stops.map((name) => `var(--${name})`);
   const bar = h("span.ramp", { style: { background: `linear-gradient(to right, ${stops})` } });
   const key = (flag, sign) =>
@@ -71,7 +80,12 @@ function legend({ scale, flags }) {
     bar,
     number(scale.high, 3),
   );
-  return h("div.legend", ends, key(1, "/"), key(2, "×"));
+  return h(
+    "div.legend",
+    values.some((row) => row.some(Number.isFinite)) && ends,
+    key(1, "/"),
+    key(2, "×"),
+  );
 }
 
 function paint(canvas, width, { values, flags, columns, scale, rowHeight }) {

@@ -110,6 +110,7 @@ def test_from_the_first_steps_to_the_dump_and_the_report(live, page):
 
     page.get_by_role("link", name="Probes").click()
     expect(page.get_by_role("row", name="everything")).to_contain_text("working")
+    expect(page.get_by_role("row", name="blowup")).to_contain_text("fired")
     edited = agent.edit(CONFIG + EDIT)
     wait_for(lambda: train(1) or agent.status()["ranks"][0]["plan"] == edited, "the edit")
     train(2)

@@ -7,7 +7,7 @@ export const outsideTheStore = true;
 export function draw({ agent, trouble, dropped }) {
   const loss = (d) => [d.table, count(d.count), span(d.first, d.last), ranges(d.ranks), d.message];
   return [
-    agent ? [about(agent), probes(agent.ranks), ranks(agent)] : absent(trouble),
+    agent ? [about(agent), watchers(agent.ranks), ranks(agent)] : absent(trouble),
     dropped.length > 0 &&
       card(
         "Dropped records",
@@ -36,58 +36,60 @@ function about(agent) {
   );
 }
 
-/** Ranks on which a probe has the same condition share a row. */
-function probes(all) {
-  if (!all.length)
-    return empty(
-      "No rank of this run is known to the agent",
-      "The run ended before this agent started, or it is on other machines.",
-    );
-  const groups = new Map();
-  for (const { rank, probes, attempt } of all) {
-    if (all.some((other) => other.rank === rank && other.attempt > attempt)) continue;
-    for (const probe of probes) {
-      const key = JSON.stringify([
-        probe.name,
-        probe.matched,
-        probe.note,
-        !probe.fired,
-        !probe.dropped,
-      ]);
-      const group = groups.get(key) ?? { ...probe, fired: 0, dropped: 0, ranks: [] };
-      groups.set(key, {
-        ...group,
-        fired: group.fired + probe.fired,
-        dropped: group.dropped + probe.dropped,
-        ranks: [...group.ranks, rank],
-      });
-    }
+function watchers(all) {
+  if (!all.length) {
+    const advice = "The run ended before this agent started, or it is on other machines.";
+    return empty("No rank of this run is known to the agent", advice);
   }
-  if (!groups.size)
-    return empty(
-      "No probes",
-      "Add one to the config file. It applies from the next step.",
-      '[probe.everything]\nmatch = "**"',
-    );
-  const row = (p) => [
-    h("strong", p.name),
-    condition(p),
-    ranges(p.ranks.sort((a, b) => a - b)),
-    count(p.matched),
-    count(p.fired),
-    count(p.dropped),
-    p.note,
-  ];
-  const sorted = [...groups.values()].sort((a, b) => a.name.localeCompare(b.name));
-  return card(
-    "Probes",
-    table(["Probe", "Condition", "Ranks", "#Sites", "#Fired", "#Dropped", "Note"], sorted.map(row)),
+  const latest = all.filter(
+    (r) => !all.some((other) => other.rank === r.rank && other.attempt > r.attempt),
   );
+  const [probes, rules] = ["probes", "rules"].map((kind) => grouped(latest, kind));
+  if (!probes.length && !rules.length) {
+    const advice = "Add one to the config file. It applies from the next step.";
+    return empty("No probes", advice, '[probe.everything]\nmatch = "**"');
+  }
+  const section = (noun, groups, condition) => {
+    const row = (g) => [
+      h("strong", g.name),
+      h(...condition(g)),
+      ranges(g.ranks),
+      count(g.matched),
+      count(g.fired),
+      count(g.dropped),
+      g.note,
+    ];
+    const columns = [noun, "Condition", "Ranks", "#Sites", "#Fired", "#Dropped", "Note"];
+    return groups.length > 0 && card(`${noun}s`, table(columns, groups.map(row)));
+  };
+  return [section("Probe", probes, probeCondition), section("Rule", rules, ruleCondition)];
 }
 
-function condition({ fired, dropped }) {
-  if (dropped) return h("span.badge.bad", "dropping");
-  return fired ? h("span.badge.good", "working") : h("span.badge.warn", "silent");
+/** Ranks on which a probe or a rule is in the same condition share a row. */
+function grouped(all, kind) {
+  const groups = new Map();
+  for (const rank of all.toSorted((a, b) => a.rank - b.rank)) {
+    for (const { name, matched, note, fired, dropped } of rank[kind]) {
+      const key = JSON.stringify([name, matched, note, !fired, !dropped]);
+      if (!groups.has(key))
+        groups.set(key, { name, matched, note, fired: 0, dropped: 0, ranks: [] });
+      const group = groups.get(key);
+      group.fired += fired;
+      group.dropped += dropped;
+      group.ranks.push(rank.rank);
+    }
+  }
+  return [...groups.values()].sort((a, b) => a.name.localeCompare(b.name));
+}
+
+function probeCondition({ fired, dropped }) {
+  if (dropped) return ["span.badge.bad", "dropping"];
+  return fired ? ["span.badge.good", "working"] : ["span.badge.warn", "silent"];
+}
+
+function ruleCondition({ fired, note }) {
+  if (fired) return ["span.badge.bad", "fired"];
+  return note ? ["span.badge.warn", "see note"] : ["span.badge.good", "watching"];
 }
 
 function ranks({ ranks: all, config_hash: latest }) {
