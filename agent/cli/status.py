@@ -128,7 +128,8 @@ def _print_nodes(cluster: dict[str, Any]) -> None:
     if not cluster["nodes"]:
         say("\nNo agent writes to it now.")
         return
-    rows, remarks = [], []
+    rows = []
+    remarks: list[str] = []
     for node in cluster["nodes"]:
         state = "alive" if node["alive"] else f"DEAD for {time.time() - node['time']:.0f} s"
         attached = [rank for rank in node["ranks"] if rank["connected"]]

@@ -13,7 +13,7 @@ def public_text(loaded: Loaded) -> str:
         try:
             document = tomlkit.parse(text)
             for name in hooked:
-                document["rule"][name]["webhook"] = f"https://{HIDDEN}"  # type: ignore[index]
+                document["rule"][name]["webhook"] = f"https://{HIDDEN}"
             text = document.as_string()
         except tomlkit.exceptions.TOMLKitError:  # it is stricter than tomllib in places
             understood = loaded.understood()

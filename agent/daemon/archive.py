@@ -78,8 +78,8 @@ def _deliveries(
             "id": [f"{arrival.stream[:16]}-{arrival.sequence}" for arrival in new],
         }
         table, start = tabulate([arrival.tables[name] for arrival in new], constants), 0
-        for _, group in groupby(new, lambda a: (a.stream, a.sequence if name == "dumps" else 0)):
-            members = list(group)
+        by_stream = [list(group) for _, group in groupby(new, lambda arrival: arrival.stream)]
+        for members in [[dump] for dump in new] if name == "dumps" else by_stream:
             last, count = members[-1], sum(arrival.tables[name].count for arrival in members)
             yield Delivery(
                 last.stream, last.sequence, {name: table.slice(start, count)}, last.tensor

@@ -1,4 +1,4 @@
-"""Calls that may never return, as to a hung file system, and must not keep the agent from exiting."""
+"""Calls that may never return, as to a hung file system, and must not hold up the exit."""
 
 import asyncio
 import threading

@@ -117,8 +117,8 @@ def _decode_column(column: wire.Column, kind: Kind, rows: int) -> Cells:
 
 
 def _absent(kind: Kind, rows: int) -> Cells:
-    distinct = {Kind.TEXT: [""], Kind.SUBJECT: [b""]}.get(kind)
-    return Cells(np.zeros(rows, _ITEMS[kind]), list(range(rows)), distinct or [])  # type: ignore[arg-type]
+    distinct = [""] if kind is Kind.TEXT else [b""] if kind is Kind.SUBJECT else []
+    return Cells(np.zeros(rows, _ITEMS[kind]), list(range(rows)), distinct)
 
 
 def _text_bytes(name: str, cells: Cells) -> int:

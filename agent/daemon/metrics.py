@@ -91,7 +91,7 @@ class Metrics:
         import prometheus_client
 
         registry = prometheus_client.CollectorRegistry()
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
         prometheus_client.ProcessCollector(registry=registry)
         host, _, port = address.rpartition(":")
         try:

@@ -43,8 +43,11 @@ async def serve(
     """Runs until the service's `stop_wanted` is set. The result's `store_error` tells of a loss."""
     with ExitStack() as claimed:
         claimed.enter_context(claim(address))
-        server = _bind(address)
+        # Binding claims a port. A socket waits for the store, or it would be mute meanwhile.
+        server = _bind(address) if address.socket is None else None
+        logging.getLogger("asyncio").addFilter(_is_news)
         node = _assemble(loaded, address, private=bool(run))
+        server = server or _bind(address)
         service = Service(_about(loaded, address, run, node.store.node), node)
         add_AgentServicer_to_server(service, server)  # type: ignore[arg-type]
         checks = health.aio.HealthServicer()
@@ -92,6 +95,11 @@ def _assemble(loaded: Loaded, address: Address, *, private: bool) -> Node:
         ) from None
     ingest = Ingest(Courier(store, spool, loaded.config.store), loaded, peers)
     return Node(store, reloader, peers, ingest, Webhooks())
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """In an outage, aiohttp logs a traceback for each request, whose failure we report anyway."""
+    return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 
 
 def _host() -> str:

@@ -77,7 +77,8 @@ class Spool:
 
     def oldest(self, max_bytes: int) -> tuple[Load, list[int]]:
         """As one load, and the numbers to `remove` once that is stored."""
-        load, numbers = Load(), []
+        load = Load()
+        numbers: list[int] = []
         with self._changing:
             waiting = list(self._sizes.items())
         for number, size in waiting:

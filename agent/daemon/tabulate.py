@@ -18,7 +18,8 @@ from debug_agent.protos.tables import Kind
 def tabulate(members: Sequence[Rows], constants: Mapping[str, Sequence[object]]) -> pa.Table:
     """`constants` are the columns, such as `rank`, that have one value for each member."""
     name, counts = members[0].name, [rows.count for rows in members]
-    schema, arrays = SCHEMAS[name], {}
+    schema = SCHEMAS[name]
+    arrays: dict[str, pa.Array] = {}
     for column, kind in KINDS[name].items():
         arrays |= _column(column, kind, [rows.columns[column] for rows in members], counts)
     owners = pa.array(np.repeat(np.arange(len(members)), counts))

@@ -67,7 +67,7 @@ class Commit:
         self.replaced += parts
 
     def evict(self, part: Part, firings: Sequence[Steps]) -> int:
-        """Returns how many rows are lost. The statistics of a firing move to a file of their own."""
+        """Returns how many rows are lost. A firing's statistics move to a file of their own."""
         self.victims.append(part)
         rows = part.rows(self._files)
         if part.table != "stats" or part.name.rule or not firings:

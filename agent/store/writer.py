@@ -73,7 +73,7 @@ class RunWriter:
         self._commit: Commit | None = None
 
     def attempts(self, processes: Iterable[tuple[str, int]]) -> dict[tuple[str, int], int]:
-        """For each stream and rank: how many other processes, on any node, were that rank before."""
+        """By stream and rank: how many other processes, on any node, were that rank before."""
         keys, own = {(s, rank): f"{s}/{rank}" for s, rank in processes}, self._ledger.attempts
         if new := [key for key in keys.values() if key not in own]:
             known = dict(own)

@@ -7,6 +7,7 @@ whose leader stays silent for too long decides by itself, so nothing waits for e
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from debug_agent.agent.config import schema
@@ -180,5 +181,5 @@ def _after(earlier: Sequence[Decision]) -> float:
 def _merge(
     own: Sequence[Decision], heard: Iterable[Sequence[Decision]], keep: int
 ) -> tuple[Decision, ...]:
-    by_time = {decision.time: decision for known in (own, *heard) for decision in known}
+    by_time: dict[float, Decision] = {known.time: known for known in chain(own, *heard)}
     return tuple(by_time[moment] for moment in sorted(by_time)[-keep:])

@@ -78,7 +78,7 @@ class DriftJudge:
                 yield stamp, _alarm(stamp, drift)
 
     def shed(self) -> None:
-        """For a node that cannot pass its fingerprints on: the newest go, to keep the first fault."""
+        """For a node that cannot pass fingerprints on. The newest go, to keep the first fault."""
         for key in sorted(self._steps, reverse=True) if self._size > MAX_BYTES else ():
             self._size -= sum(sheet.size for sheet in self._steps.pop(key).sheets)
             self.unjudged += 1

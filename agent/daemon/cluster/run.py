@@ -87,7 +87,7 @@ class Run:
             self._judge(self._settings.wait)
 
     async def follow(self) -> None:
-        """Ends a while after the last rank has left, as other nodes may still have things to say."""
+        """Ends a while after the last rank has left, as other nodes may have more to say."""
         while time.monotonic() - self._active < 2 * self._settings.wait:
             self._poked.clear()
             await asyncio.shield(self.take_turn())
@@ -144,7 +144,8 @@ class Run:
             if self._is_judge and in_use:
                 await self._board.read_pages()
             elif not self._is_judge and (sheets := self.drift.take(self._is_own)):
-                if not await self._board.write_page(await asyncio.to_thread(encode_page, sheets)):
+                page = await asyncio.to_thread(encode_page, sheets)
+                if not await self._board.write_page(page):
                     self.drift.add(sheets)
             await self._board.remove_pages(self._settings.wait)
         while self._board.pages:

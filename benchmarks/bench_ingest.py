@@ -1,0 +1,153 @@
+"""One agent takes 64 simulated ranks: its rate, its CPU time and its memory."""
+
+import os
+import queue
+import statistics
+import tempfile
+import threading
+import time
+import uuid
+from pathlib import Path
+
+import grpc
+import numpy as np
+
+from benchmarks.measure import QUICK, judge
+from debug_agent.adapters.core.clock import Moment
+from debug_agent.adapters.core.rows import Subject, encode_tables
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.address import Address
+from debug_agent.protos.summary import MEASURED, NUMPY_FIELDS, Summary
+from debug_agent.protos.tables import ROW_BYTES
+from debug_agent.protos.wire_pb2_grpc import AgentStub
+from tests.harness import Agent, wait_for
+
+RANKS = 64
+ROWS_PER_SECOND = 200_000
+SECONDS = 4 if QUICK else 60
+TENSORS = 450
+"""In a step of the simulated model. Batches are cut by time, so they start anywhere in a step."""
+BATCH_ROWS = 300
+QUEUE_ROWS = (64 << 20) // ROW_BYTES
+"""What a process holds by default before it drops records."""
+MAX_MEGABYTES = 400
+
+
+class Rank:
+    def __init__(self, address: Address, number: int) -> None:
+        self.sent = self.acknowledged = self.dropped = 0
+        self._identity = wire.Identity(run="ingest", rank=number)
+        self._outgoing: queue.SimpleQueue[wire.Up | None] = queue.SimpleQueue()
+        self._channel = address.channel()
+        self._call = AgentStub(self._channel).Attach(iter(self._outgoing.get, None))
+        self._outgoing.put(wire.Up(hello=wire.Hello(stream=uuid.uuid4().hex, host="bench")))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, table: wire.Table) -> None:
+        if (self.sent - self.acknowledged + 1) * BATCH_ROWS > QUEUE_ROWS:
+            self.dropped += BATCH_ROWS
+            return
+        self.sent += 1
+        step = self.sent * BATCH_ROWS // TENSORS
+        report = wire.Report(identity=self._identity, step=step, world_size=RANKS)
+        batch = wire.Batch(sequence=self.sent, identity=self._identity, tables=[table])
+        self._outgoing.put(wire.Up(report=report))
+        self._outgoing.put(wire.Up(batch=batch))
+
+    def close(self) -> None:
+        self._outgoing.put(None)
+        wait_for(lambda: self.acknowledged == self.sent, "the last acknowledgement")
+        self._channel.close()
+
+    def _listen(self) -> None:
+        try:
+            for message in self._call:
+                self.acknowledged = max(self.acknowledged, message.acknowledged)
+        except grpc.RpcError:
+            return
+
+
+class Tables:
+    """Batches of fresh random figures, which compress no better than real ones."""
+
+    def __init__(self) -> None:
+        self._chance = np.random.default_rng(0)
+        self._cuts = [self._cut(start) for start in range(0, TENSORS, 150)]
+
+    def make(self, number: int) -> wire.Table:
+        seq = np.arange(number * BATCH_ROWS, (number + 1) * BATCH_ROWS)
+        summaries = np.zeros(BATCH_ROWS, NUMPY_FIELDS)
+        summaries["numel"], summaries["flags"] = 8 * 1024 * 768, MEASURED
+        for name in ("min", "max", "mean", "std", "l2"):
+            summaries[name] = self._chance.standard_normal(BATCH_ROWS)
+        fresh = {"step": seq // TENSORS, "seq": seq, "time": time.time_ns() + seq % TENSORS * 9000}
+        table = self._cuts[seq[0] % TENSORS // 150]
+        for column in table.columns:
+            if (values := (fresh | {"summary": summaries}).get(column.name)) is not None:
+                column.data = values.tobytes()
+        return table
+
+    def _cut(self, start: int) -> wire.Table:
+        moment, rows = Moment(0, "0123456789ab"), []
+        for place in (n % TENSORS for n in range(start, start + BATCH_ROWS)):
+            site = f"transformer.h.{place // 10}.mlp.layer{place % 10}"
+            subject = Subject(site, "output", "", "forward", "bfloat16", (8, 1024, 768))
+            rows.append(("stats", moment, 0, 0, subject, 0, Summary(0).pack()))
+        return encode_tables(rows)[0]
+
+
+def megabytes(pid: int, field: str) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024e-6
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def measure(agent: Agent) -> None:
+    pid, tables = agent.process.pid, Tables()
+    ranks = [Rank(Address.parse(agent.address), number) for number in range(RANKS)]
+    memory, began, cpu = [], time.monotonic(), cpu_seconds(pid)
+    rounds = -(-SECONDS * ROWS_PER_SECOND // (RANKS * BATCH_ROWS))
+    for number in range(rounds):
+        time.sleep(max(began + number * SECONDS / rounds - time.monotonic(), 0))
+        for rank in ranks:
+            rank.send(tables.make(number))
+        memory.append(megabytes(pid, "VmRSS"))
+    sending = max(time.monotonic() - began, SECONDS)
+    behind = max(rank.sent - rank.acknowledged for rank in ranks) * SECONDS / rounds
+    for rank in ranks:
+        rank.close()
+    cpu, peak = cpu_seconds(pid) - cpu, megabytes(pid, "VmHWM")
+    (stored,) = agent.values("SELECT count(*) FROM stats")
+    lost, rate = rounds * RANKS * BATCH_ROWS - stored, stored / sending
+    size = sum(path.stat().st_size for path in Path(agent.url).rglob("*.parquet"))
+    middle, late = (statistics.median(memory[rounds * n // 3 :][: rounds // 3]) for n in (1, 2))
+    flat = judge(late <= 1.1 * middle, "at most 1.1x")
+    print(f"\nOne agent, {RANKS} ranks, batches of {BATCH_ROWS} rows, {SECONDS} s")
+    for name, figure, verdict in (
+        ("rows stored a second", f"{rate:,.0f}", judge(rate >= ROWS_PER_SECOND, "200,000")),
+        ("rows dropped or lost", lost, judge(lost == 0, "0")),
+        ("not yet stored at the end", f"{behind:.1f} s", judge(behind <= 5, "at most 5 s")),
+        ("peak memory", f"{peak:.0f} MB", judge(peak < MAX_MEGABYTES, "under 400 MB")),
+        ("memory, last third over middle third", f"{late / middle:.3f}x", flat),
+        ("agent's CPU time for each row", f"{cpu / stored * 1e6:.2f} us", ""),
+        ("store's size for each row", f"{size / stored:.0f} B", ""),
+    ):
+        print(f"  {name:44}{figure:>14}  {verdict}".rstrip(), flush=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as directory:
+        agent = Agent(directory)
+        # As users run it: the other benchmarks' settings keep memory from being given back.
+        agent.env |= dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"])
+        try:
+            measure(agent.start())
+        finally:
+            agent.close()
+
+
+if __name__ == "__main__":
+    main()
