@@ -135,7 +135,9 @@ class XlaAdapter(Adapter):
         if not self._queue.is_waiting(device):
             return False
         if launch.call == "run cached":
-            return any(compat.is_donated(tensor) for tensor in launch.tensors if tensor.is_xla)
+            return any(
+                compat.is_donated(tensor) for tensor in launch.tensors if compat.is_lazy(tensor)
+            )
         return launch.call == "sync tensors" or self._queue.needs_early_read(device, launch.tensors)
 
     def _synced(self, ran: bool) -> None:
@@ -164,4 +166,6 @@ def _is_ready(tensor: Tensor) -> bool:
 
 
 def _device_of(tensors: list[Tensor]) -> str:
-    return next((str(t.device) for t in tensors if t.is_xla), None) or compat.default_device()
+    return (
+        next((str(t.device) for t in tensors if compat.is_lazy(t)), None) or compat.default_device()
+    )

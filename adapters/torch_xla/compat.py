@@ -33,10 +33,14 @@ local_devices: Callable[[], list[str]] = bindings._xla_get_runtime_devices
 apply_computation: Callable[[str, list[Tensor], Any], list[Tensor]] = bindings._xla_user_computation
 keeps_metadata: Callable[[], bool] = bindings._get_ir_debug
 keep_metadata: Callable[[bool], None] = bindings._set_ir_debug
-"""While on, new IR nodes note their scope and Python stack, and lowering writes out HLO metadata."""
+"""While on, new IR nodes note their scope and Python stack, and lowering writes HLO metadata."""
 open_scope: Callable[[str], object] = bindings.profiler.scope_pusher
 """The scope lasts until the result is freed, which must happen on the same thread."""
 _sync_tensors = bindings._xla_sync_multi
+
+
+def is_lazy(value: object) -> bool:
+    return bool(getattr(value, "is_xla", False))
 
 
 def compute(tensors: list[Tensor]) -> None:

@@ -32,7 +32,7 @@ class Delivery(NamedTuple):
     """It is only to be computed; `read_now` brings it over if it turns out to be wanted."""
 
     def lazy(self) -> list[Tensor]:
-        return [source.tensor for source in self.sources if source.tensor.is_xla]
+        return [source.tensor for source in self.sources if compat.is_lazy(source.tensor)]
 
 
 def lazy_tensors(deliveries: list[Delivery]) -> list[Tensor]:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from debug_agent.adapters.core.guard import Guard
+from debug_agent.adapters.torch.compat import unobserved
 from debug_agent.adapters.torch_xla import compat
 
 Call = Literal["sync", "sync tensors", "read", "fallback", "warm up", "run cached", "run stablehlo"]
@@ -115,11 +116,12 @@ class Launches:
             return usual([*launch.tensors, *launch.results, *launch.marks], *args, **kwargs)
 
     def _fall_back(self, usual: Any, tensors: Any) -> Any:
-        return self._read_many("fallback", usual, tensors)
+        lazy = next(filter(compat.is_lazy, tensors), None)
+        return self._read_many("fallback", usual, [_as_tensor(t, lazy) for t in tensors])
 
     def _read_many(self, call: Call, usual: Any, tensors: Any) -> Any:
         tensors = list(tensors)
-        lazy = [tensor for tensor in tensors if tensor is not None and tensor.is_xla]
+        lazy = [tensor for tensor in tensors if compat.is_lazy(tensor)]
         with self._around(Launch(call, lazy)) as launch:
             if launch.results:
                 compat.compute([*lazy, *launch.results, *launch.marks])
@@ -127,13 +129,13 @@ class Launches:
 
     def _convert(self, usual: Any, tensor: Tensor, **options: Any) -> Any:
         device = options.get("device")
-        if device is None or device.type == "xla" or not tensor.is_xla:
-            return usual(tensor, **options)
+        if device is None or device.type == "xla" or not compat.is_lazy(tensor):
+            return usual(_as_tensor(tensor), **options)
         return self._read(tensor, lambda: usual(tensor, **options))
 
     def _copy(self, usual: Any, target: Tensor, source: Tensor, *args: Any) -> Any:
-        if target.is_xla:
-            return usual(target, source, *args)
+        if compat.is_lazy(target):
+            return usual(target, _as_tensor(source), *args)
         return self._read(source, lambda: usual(target, source, *args))
 
     def _read(self, tensor: Tensor, read: Callable[[], Any]) -> Any:
@@ -168,6 +170,19 @@ class Launches:
             usual(*args)
         else:
             self._listener.counters_set(partial(usual, *args))
+
+
+def _as_tensor(value: Any, other: Tensor | None = None) -> Any:
+    """A number that an op took as a tensor reaches a Python kernel as a number again.
+
+    As an operand beside `other`, it must not widen the result, as a float64 tensor could.
+    """
+    if not isinstance(value, int | float | complex):
+        return value
+    widest = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    with unobserved():
+        exact = torch.tensor(value, dtype=widest[type(value)], device="cpu")
+        return exact if other is None else exact.to(torch.result_type(other, value))
 
 
 class _Announced:

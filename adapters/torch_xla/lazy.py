@@ -78,7 +78,7 @@ class LazyQueue(DeviceQueue):
         tiled, tile = self._tiles[tensor]
         if checksum not in tiled.results:
             tiled.results[checksum] = reductions.statistics(tiled.whole, checksum, tiled.counts)
-        split = zip(tile.index, tiled.counts, strict=True)
+        split = zip(tile.place, tiled.counts, strict=True)
         box = tuple(slice(index, index + 1) for index, count in split if count > 1)
         return [self._window(Source(result, box, flat=True)) for result in tiled.results[checksum]]
 
@@ -88,7 +88,7 @@ class LazyQueue(DeviceQueue):
             if tiled.copy is None:
                 tiled.copy = tiled.whole.detach().clone()
             return self._window(Source(tiled.copy, tile.box))
-        scalar = tensor.is_xla and tensor.numel() == 1
+        scalar = compat.is_lazy(tensor) and tensor.numel() == 1
         computed = scalar and compat.has_data(tensor) and compat.is_functional(tensor)
         copy = tensor.detach().clone()
         if computed:
@@ -108,7 +108,7 @@ class LazyQueue(DeviceQueue):
     def add(self, device: torch.device, transfer: Transfer) -> None:
         self._in_use()
         with self._lock:
-            if all(t in self._originals for t in transfer.tensors if t.is_xla):
+            if all(t in self._originals for t in transfer.tensors if compat.is_lazy(t)):
                 # Their copies would give an otherwise empty sync a graph to run.
                 sources = [Source(self._originals.get(t, t)) for t in transfer.tensors]
                 line = self._computed

@@ -44,7 +44,7 @@ class LiveTensors:
         functional = compat.uses_functionalization()
         for tensor in tensors:
             if (
-                tensor.is_xla
+                compat.is_lazy(tensor)
                 and compat.is_functional(tensor) == functional
                 and not torch_compat.is_wrapper_subclass(tensor)
                 and not torch.nn.parameter.is_lazy(tensor)

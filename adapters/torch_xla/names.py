@@ -149,7 +149,7 @@ def _lazy(value: object) -> list[Tensor]:
     return [
         tensor
         for _, tensor in leaves(value, Tensor)
-        if tensor.is_xla
+        if compat.is_lazy(tensor)
         and not torch_compat.is_wrapper_subclass(tensor)
         and not torch_compat.is_transformed(tensor)
     ]

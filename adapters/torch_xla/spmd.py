@@ -19,7 +19,7 @@ _TILED = re.compile(r"\{devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d
 
 
 class Tile(NamedTuple):
-    index: tuple[int, ...]
+    place: tuple[int, ...]
     box: Box
     shard: Shard
 
@@ -51,7 +51,7 @@ def tiling(
             offset = tuple(i * size for i, size in zip(place, sizes, strict=True))
             box = tuple(slice(at, at + size) for at, size in zip(offset, sizes, strict=True))
             tile = Tile(tuple(place), box, Shard(device, offset, shape, replica))
-            tiles.setdefault(tile.index, tile)
+            tiles.setdefault(tile.place, tile)
     return counts, list(tiles.values())
 
 

@@ -105,7 +105,7 @@ def _interpreter(labels: Labels, on_failure: ExitStack, decomposed: ExportedProg
 
 
 def _lazy(value: object) -> list[Tensor]:
-    return [tensor for _, tensor in leaves(value, Tensor) if tensor.is_xla]
+    return [tensor for _, tensor in leaves(value, Tensor) if compat.is_lazy(tensor)]
 
 
 def _checked(program: object, options: object, meta_keys: Iterable[str]) -> list[str]:

@@ -156,6 +156,21 @@ def test_an_op_that_falls_back_to_the_cpu(watch):
     ]
 
 
+def test_fallbacks_and_copies_of_plain_numbers_give_what_they_gave(watch):
+    def results():
+        found = []
+        for x in torch.tensor([1, 2]), torch.tensor(3.0), torch.tensor([4.0]).half():
+            lazy = x.to("xla")
+            found += [torch.copysign(lazy, -2.0), torch.copysign(lazy, -2), lazy.clone().copy_(2.5)]
+        found.append(torch.special.zeta(torch.tensor([2, 3]).to("xla"), 2.1))
+        found.append(torch.ops.aten._to_copy(0.1, device=torch_xla.device()))
+        return [(y.dtype, y.tolist()) for y in found]
+
+    expected = results()
+    watch(EXPLAIN)
+    assert results() == expected
+
+
 def test_a_fallback_in_the_backward_pass(watch):
     x = torch.rand(3).to("xla").requires_grad_()
     y = x * 2

@@ -1,4 +1,4 @@
-"""`export_stablehlo`. Origins are checked against the source, the fx graph and torch_xla's printer."""
+"""`export_stablehlo`. Origins are judged by the source, the fx graph and torch_xla's printer."""
 
 import json
 import linecache

@@ -251,7 +251,7 @@ def test_eager_mode_needs_no_sync(watch):
 
 def test_graphs_that_set_a_model_up_are_no_steps(watch):
     watch(PROBE)
-    model = mlp().to("xla")
+    model = mlp(10).to("xla")
     torch.nn.init.normal_(model[0].weight)
     torch_xla.sync()
     train(model, 2)
