@@ -68,7 +68,9 @@ def measure(watch: Watch, width: int, rows: int, calls: int, targets: dict[str, 
 def main() -> None:
     torch.manual_seed(0)
     with watching() as watch:
-        measure(watch, 128, 16, 10, {TAPS_OFF: 1.02, KERNELS_OFF: 1.02})
+        targets = {TAPS_OFF: 1.02, KERNELS_OFF: 1.02}
+        measure(watch, 384, 8, 2, targets)  # the width of a small sentence encoder
+        measure(watch, 128, 16, 5, targets)
         measure(watch, 8, 1, 200, {})  # next to no work, which shows the fixed cost of a call
 
 

@@ -93,7 +93,7 @@ class TvmAdapter(Adapter):
                     if (options, digest) not in self._listed:
                         self._listed.add((options, digest))
                         text = listing.text(options)
-                        runtime.recorder.row("graphs", options.name, digest, FRAMEWORK, text)
+                        runtime.recorder.listing(options.name, digest, FRAMEWORK, text)
 
     def _listing_first(self, build: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(build)

@@ -159,7 +159,8 @@ def test_a_subroutine_has_sites_and_is_no_step(watch):
     assert_close(dumps[1]["value"], X * 4)
 
 
-def test_each_function_of_a_module_counts_a_step(watch):
+@pytest.mark.parametrize(("source", "steps"), [("auto", [1, 3]), ("decode", [0, 1])])
+def test_each_function_counts_a_step_unless_one_is_named(watch, source, steps):
     class TwoPhases(nn.Module):
         def prefill(self, x):
             return x + 1
@@ -167,12 +168,12 @@ def test_each_function_of_a_module_counts_a_step(watch):
         def decode(self, x):
             return adapters.inspect(x * 2, "token")
 
-    watch(EVERYTHING)
+    watch(f'{EVERYTHING}\n[step]\nsource = "{source}"')
     spec = {name: {"x": nn.spec.Tensor([3, 4], "float32")} for name in ("prefill", "decode")}
     vm = machine(TwoPhases().export_tvm(spec)[0])
-    for name in ("prefill", "decode", "decode"):
+    for name in ("prefill", "decode") * 2:
         vm[name](*tensors(X))
-    assert watch.values("SELECT step FROM stats ORDER BY seq") == [1, 2]
+    assert watch.values("SELECT step FROM stats ORDER BY seq") == steps
 
 
 def test_instrument_module_keeps_inspect_sites_and_can_be_repeated(watch):

@@ -94,7 +94,7 @@ def eager_records(watch, config, model):
 
 @pytest.mark.parametrize("pipeline", [lambda mod: mod, fused], ids=["default", "fused"])
 def test_modules_have_the_names_lines_and_values_of_eager_pytorch(watch, net, imported, pipeline):
-    sites = "SELECT site, type, source FROM sites WHERE site ~ 'blocks[.][^:]*|act' ORDER BY 1"
+    sites = "SELECT site, type, source FROM sites WHERE site ~ '^(blocks[.][^:]*|act)$' ORDER BY 1"
     eager, eager_sites = eager_records(watch, BOTH_ENDS, net), watch.values(sites)
     adapters.detach()
     vm = machine(pipeline(instrument_module(imported)))

@@ -108,6 +108,25 @@ def test_a_kernel_used_twice_and_one_with_two_outputs(watch):
     assert_close(dumps[3]["value"], np.exp(np.exp(X))[:, 2:])
 
 
+def test_packed_functions_that_return_a_tensor_or_work_in_place(watch):
+    def negate(tensor):
+        tensor.copyfrom(-tensor.numpy())
+
+    tvm.register_global_func("double", lambda x: tensors(x.numpy() * 2)[0], override=True)
+    tvm.register_global_func("negate", negate, override=True)
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([3, 4], "float32"))
+    with builder.function("main", [x], pure=False):
+        doubled = builder.emit(relax.Call(relax.ExternFunc("double"), [x], ty_args=[x.ty]))
+        builder.emit(relax.Call(relax.ExternFunc("negate"), [doubled], ty_args=[relax.AnyType()]))
+        builder.emit_func_output(doubled)
+    watch(EVERYTHING, vm := machine(builder.get()))
+    vm["main"](*tensors(X))
+    dumps = watch.dumps()
+    assert [row["site"] for row in dumps] == ["main.double#0", "main.negate#0", "main"]
+    for row, factor in zip(dumps, (2, -2, -2), strict=True):
+        assert_close(row["value"], X * factor)
+
+
 def test_a_module_with_sites_of_its_own_counts_each_step_once(watch):
     watch(EVERYTHING)
     vm = instrument_vm(machine(fused(export(building.inspected()))))
