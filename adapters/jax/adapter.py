@@ -109,8 +109,8 @@ class JaxAdapter(Adapter):
         return [f"portable path: {because}"] * bool(because) + self._recompiles
 
     def placement(self) -> Placement | None:
-        rank = compat.process_index()
-        return None if rank is None else Placement(rank, compat.agree)
+        process = compat.process()
+        return None if process is None else Placement(process[0], compat.agree, size=process[1])
 
     def close(self) -> None:
         self._compiler.close()

@@ -15,7 +15,7 @@ from debug_agent.adapters.jax.jaxprs import beside, bodies, with_bodies, with_eq
 from debug_agent.adapters.jax.places import Place, Position
 from debug_agent.adapters.jax.program import Point, Program, wanting
 from debug_agent.adapters.jax.scopes import Flow, Scopes
-from debug_agent.adapters.jax.shards import Manual
+from debug_agent.adapters.jax.shards import Manual, Map
 from debug_agent.adapters.jax.survey import Survey
 from debug_agent.adapters.jax.taps import Tap, Visit, sink_p
 from debug_agent.adapters.jax.values import is_readable
@@ -28,10 +28,14 @@ class _Around(NamedTuple):
 
     callers: tuple[JaxprEqn, ...] = ()
     trips: int = 1
+    maps: tuple[Map, ...] = ()
 
-    def inside(self, eqn: JaxprEqn) -> "_Around":
+    def inside(self, flow: Flow, index: int) -> "_Around":
+        eqn, maps = flow.jaxpr.eqns[index], self.maps
+        if eqn.primitive.name == "shard_map":
+            maps += (Map.of(eqn, flow.own_values(index)),)
         trips = {"scan": eqn.params.get("length", 1), "while": WHILE_TRIPS}
-        return _Around((*self.callers, eqn), self.trips * trips.get(eqn.primitive.name, 1))
+        return _Around((*self.callers, eqn), self.trips * trips.get(eqn.primitive.name, 1), maps)
 
 
 class Arming:
@@ -67,7 +71,9 @@ class Arming:
             if eqn.primitive is sink_p:
                 eqns += self._traced(eqn, position, around)
             elif inner := bodies(eqn):
-                new = [self._rewrite(flow.into(index, b), around.inside(eqn)) for b in inner]
+                new = [
+                    self._rewrite(flow.into(index, b), around.inside(flow, index)) for b in inner
+                ]
                 eqns.append(with_bodies(eqn, new))
             else:
                 eqns += [eqn, *self._op(eqn, position, around)]
@@ -111,10 +117,10 @@ class Arming:
         if tap.is_weak and not self._is_armed(site, tap):
             program.unarmed.append((site, tap))
             return []
-        maps = tuple(caller for caller in around.callers if caller.primitive.name == "shard_map")
-        program.points.append(Point(site, tap, var.aval, Manual.infer(var, maps) if maps else None))
+        manual = Manual.infer(var, around.maps) if around.maps else None
+        program.points.append(Point(site, tap, var.aval, manual))
         program.readings += around.trips
-        return [beside(eqn, sink_p, [var], [], index=len(program.points) - 1)]
+        return [beside(eqn, sink_p, [var], [], index=len(program.points) - 1, order=tap.order)]
 
     def _is_armed(self, site: Site, tap: Tap) -> bool:
         is_op = site.enclosing is not None

@@ -87,9 +87,11 @@ def agree(name: str) -> str:
     return name
 
 
-def process_index() -> int | None:
-    """Unlike `jax.process_index`, it does not start the backends."""
-    return None if global_state.client is None else global_state.process_id
+def process() -> tuple[int, int] | None:
+    """Our index and the count. Unlike `jax.process_index`, it does not start the backends."""
+    if global_state.client is None:
+        return None
+    return global_state.process_id, global_state.num_processes
 
 
 # The hidden argument. JAX hands an executable its hoisted constants at every launch, on the fast
@@ -136,10 +138,19 @@ def devices_of(sharding: Any) -> Sequence[Any]:
     return tuple(sharding._device_assignment)
 
 
-def put_each(aval: Any, sharding: Any, rows: Sequence[Any], devices: Sequence[Any]) -> jax.Array:
+def put_each(aval: Any, sharding: Any, rows: Sequence[Any], devices: Sequence[Any]) -> Any:
     """A nominally replicated array that holds its own row on each local device."""
     with jax.transfer_guard_host_to_device("allow"):
-        return pxla.batched_device_put(aval, sharding, rows, devices)  # type: ignore[no-any-return]
+        if sharding.num_devices == 1:
+            return pxla.batched_device_put(aval, sharding, rows, devices)
+        # Put together, they would all become copies of the first.
+        pieces = [
+            pxla.batched_device_put(
+                aval, jax.sharding.SingleDeviceSharding(device), [row], [device]
+            )
+            for row, device in zip(rows, devices, strict=True)
+        ]
+    return pxla.batched_device_put(aval, sharding, pieces, devices)
 
 
 # Lowering
@@ -169,7 +180,8 @@ def trace_apart(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJax
         jax.disable_jit(False),
     ):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        return jax.make_jaxpr(function)(*shapes)
+        # Under a name of ours, so that it is neither instrumented nor explained.
+        return jax.make_jaxpr(lambda *args: function(*args))(*shapes)
 
 
 def lower_inline(ctx: Any, closed: ClosedJaxpr, operands: Sequence[Any]) -> Sequence[Any]:

@@ -18,7 +18,7 @@ from debug_agent.adapters.jax.launches import Dispatcher, Launches
 from debug_agent.adapters.jax.places import Place, Position
 from debug_agent.adapters.jax.program import Program
 from debug_agent.adapters.jax.prune import prune
-from debug_agent.adapters.jax.sources import is_own_function, library
+from debug_agent.adapters.jax.sources import is_ours, is_own_function, library
 from debug_agent.adapters.jax.survey import survey
 from debug_agent.adapters.jax.taps import TAP
 from debug_agent.adapters.jax.tracing import Tracing
@@ -50,7 +50,7 @@ class Compiler:
                 result = self._jax_trace(traced, options, mesh, info, *rest)
         else:
             result = self._jax_trace(fun, options, mesh, info, *rest)
-        if outermost and not self._launches.thread.concrete:
+        if outermost and not is_ours(info.func_src_info):
             with self._runtime.guard:
                 self._runtime.wake()
                 avals, args, kwargs = rest
@@ -78,7 +78,7 @@ class Compiler:
             computation = self._either(
                 lambda: self._lower_woven(woven, ticket, arguments, options, plain), plain
             )
-        if not self._launches.thread.concrete:
+        if not is_ours(closed.jaxpr.debug_info.func_src_info):
             with guard:
                 self._time(computation, closed, arguments[2], time.perf_counter_ns() - began)
         return computation

@@ -19,7 +19,7 @@ from debug_agent.adapters.jax.calls import Calls
 from debug_agent.adapters.jax.emit import read_as, stored_as
 from debug_agent.adapters.jax.mailbox import UNKNOWN_TAP, Reading
 from debug_agent.adapters.jax.program import Point, Program, wanting
-from debug_agent.adapters.jax.taps import FROM_DEVICE, Visit
+from debug_agent.adapters.jax.taps import FROM_DEVICE, Visit, reordered
 from debug_agent.protos.summary import unmeasured
 
 
@@ -120,11 +120,12 @@ def _subject(point: Point, reading: Reading, devices: Sequence[Any]) -> Subject:
     replica, offset = reading.place[0], reading.place[1 : 1 + len(whole)]
     shape = reading.place[1 + len(whole) :]
     if len(devices) > 1:
+        whole = tuple(reordered(whole, tap.order))
         if (manual := point.manual) is not None:
             if len(manual.split) > len(whole):
                 whole, offset, shape = (1,), [0], [1]
             sizes = list(whole)
-            for dimension, axes in enumerate(manual.split):
+            for dimension, axes in enumerate(reordered(manual.split, tap.order)):
                 offset[dimension] += manual.index(axes, reading.device) * whole[dimension]
                 sizes[dimension] *= manual.count(axes)
             copies = manual.replicated

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from debug_agent.adapters.jax import compat, portable, tickets
 from debug_agent.adapters.jax.mailbox import Mailbox, Rows
 from debug_agent.adapters.jax.shards import tile
-from debug_agent.adapters.jax.taps import TAP
+from debug_agent.adapters.jax.taps import TAP, reordered
 from debug_agent.adapters.native import DTYPES
 
 RECORD, FINISH, PARTITIONED = "debug_agent_record", "debug_agent_finish", "debug_agent_partitioned"
@@ -49,6 +49,7 @@ class _Job:
     platform: str
     devices: int
     rows: Rows | None
+    order: Sequence[int]
     callback: int | None = None
 
 
@@ -72,6 +73,14 @@ def _on_device(
     """One device's part of a tap. `places` has a row for each device, or one for all."""
     if job.index is None:
         return _native(FINISH, ticket)
+    if job.order:
+        order, rank = reordered(range(x.ndim), job.order), x.ndim
+        columns = [0, *(1 + axis for axis in order), *(1 + rank + axis for axis in order)]
+        moved = partial(_on_device, replace(job, order=()), [reordered(p, columns) for p in places])
+        gate = ticket[tickets.GATES + job.index]
+        return jax.lax.cond(
+            gate != 0, lambda t: moved(send, t, x.transpose(order)), lambda t: t, ticket
+        )
     index, x = job.index, x.astype(read_as(x.dtype))
 
     def record(shape: tuple[int, ...], ticket: Any) -> Any:
@@ -103,8 +112,10 @@ def _trace(function: Callable[..., Any], shapes: Sequence[tuple[Sequence[int], A
         return compat.trace_apart(function, [compat.plain_aval(*shape) for shape in shapes])
 
 
-def _lower(ctx: Any, *operands: Any, target: Target, index: int | None = None) -> Sequence[Any]:
-    job = _Job(index, ctx.module_context.platforms[0], compat.device_count(ctx), target.rows)
+def _lower(
+    ctx: Any, *operands: Any, target: Target, index: int | None = None, order: Sequence[int] = ()
+) -> Sequence[Any]:
+    job = _Job(index, ctx.module_context.platforms[0], compat.device_count(ctx), target.rows, order)
     shapes = [stored_as(aval) for aval in ctx.avals_in]
     if compat.is_per_device(ctx):
         shape = shapes[-1][0]
@@ -168,7 +179,8 @@ def _lower_finish(ctx: Any, ticket: Any, *, target: Target) -> Sequence[Any]:
         _lower(ctx, ticket, target=target)
     elif target.taps:
         finish = partial(portable.finish, target.mailbox, compat.device_count(ctx))
-        compat.lower_inline(ctx, compat.trace_apart(finish, ctx.avals_in), [ticket])
+        with compat.no_mesh():
+            compat.lower_inline(ctx, compat.trace_apart(finish, ctx.avals_in), [ticket])
     return []
 
 

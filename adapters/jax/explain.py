@@ -1,7 +1,6 @@
 """`[explain]`: what differs from the closest earlier call of a function that JAX compiles again."""
 
 import hashlib
-import os
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -137,7 +136,8 @@ def _compare(old: Signature, new: Signature) -> list[Change]:
     for (aspect, name), (value, text) in new.items():
         was, shown = old.get((aspect, name), (value, text))
         if was != value and aspect != "new function":
-            same = max(len(os.path.commonprefix([shown, text])) - 120, 0)
+            pairs = enumerate(zip(shown, text, strict=False))
+            same = max(next((i for i, (a, b) in pairs if a != b), 0) - 120, 0)
             old_text, new_text = shown[same : same + 240], text[same : same + 240]
             changes.append((aspect, f"{aspect} of {name}: {old_text} -> {new_text}"))
     if not changes and old.get(("new function", "")) != new.get(("new function", "")):

@@ -44,9 +44,8 @@ def with_bodies(eqn: JaxprEqn, new: Sequence[Jaxpr]) -> JaxprEqn:
 
 
 def with_equations(jaxpr: Jaxpr, eqns: list[JaxprEqn], **changes: Any) -> Jaxpr:
-    if not changes and len(eqns) == len(jaxpr.eqns):
-        if all(a is b for a, b in zip(eqns, jaxpr.eqns, strict=True)):
-            return jaxpr
+    if not changes and list(map(id, eqns)) == list(map(id, jaxpr.eqns)):
+        return jaxpr
     if "invars" not in changes:
         changes["debug_info"] = jaxpr.debug_info
     rebuilt: Jaxpr = jaxpr.replace(eqns=eqns, effects=_effects(jaxpr, eqns), **changes)

@@ -28,10 +28,10 @@ OVERTAKEN_SECONDS = 60.0
 _STAND_IN = Tap(Visit(site=Site("", "jax", "", "")), "output", "")
 
 
-@jax.jit
-def _record_concrete(x: jax.Array) -> None:
+@partial(jax.jit, static_argnums=1)
+def _record_concrete(x: jax.Array, order: tuple[int, ...]) -> None:
     """Compiled once for each shape, and lent to whichever site has such an array outside `jit`."""
-    sink_p.bind(x, tap=_STAND_IN)
+    sink_p.bind(x, tap=replace(_STAND_IN, order=order))
 
 
 class _Thread(threading.local):
@@ -51,7 +51,7 @@ class Launches:
             self.thread.concrete = site, tap
             try:
                 with jax.disable_jit(False), jax.transfer_guard("allow"), compat.no_mesh():
-                    _record_concrete(x)
+                    _record_concrete(x, tap.order)
             finally:
                 self.thread.concrete = None
 
@@ -87,7 +87,7 @@ class Dispatcher:
         self._target = target
         self._journal = journal
         self._aval = compat.plain_aval([target.ticket_words], np.int32)
-        self._is_lent = any(point.tap is _STAND_IN for point in program.points)
+        self._is_lent = any(point.site is _STAND_IN.visit.site for point in program.points)
         self._idle: tuple[object, Any] = (None, None)
 
     def __call__(self, sharding: Any) -> Any:

@@ -2,13 +2,13 @@
 
 import functools
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -129,8 +129,9 @@ class Modules:
         # A transform has copied it. If several members could be the original, take their holder.
         for above, frame in enumerate(reversed(frames)):
             if alike := [p.split(".") for p, m in frame.members if type(m) is type(module)]:
-                nearest: Any = [parts for parts in alike if len(parts) == len(alike[0])]
-                return ".".join(os.path.commonprefix(nearest)) or type(module).__name__, above
+                columns = zip(*(p for p in alike if len(p) == len(alike[0])), strict=True)
+                shared = takewhile(lambda column: len(set(column)) == 1, columns)
+                return ".".join(column[0] for column in shared) or _type(module), above
             if type(frame.module) is type(module):
                 return "", above
         return "", None

@@ -54,6 +54,14 @@ class Flow:
         residuals = set(range(len(eqn.outvars))) - wanted if wanted else set()
         return Flow(body, position, cotangents, residuals)
 
+    def own_values(self, index: int) -> list[bool]:
+        """For each input, then each output, of an equation: whether it is no residual."""
+        eqn = self.jaxpr.eqns[index]
+        if self.positions[index].phase == "forward":
+            return [True] * len(eqn.invars) + [self.leaves(var, set()) for var in eqn.outvars]
+        inputs = [isinstance(atom, Var) and atom in self.cotangents for atom in eqn.invars]
+        return inputs + [True] * len(eqn.outvars)
+
     def leaves(self, var: Var, members: set[int]) -> bool:
         """Whether the forward pass uses `var` outside the equations `members`."""
         users = (i for i in self.users.get(var, ()) if i not in members)

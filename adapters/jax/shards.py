@@ -1,8 +1,10 @@
 """Where each device's piece of an array lies in the whole."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend.core import JaxprEqn
@@ -33,6 +35,20 @@ def tile(sharding: Any, shape: tuple[int, ...], devices: int) -> list[list[int]]
     return places
 
 
+class Map(NamedTuple):
+    """A `shard_map`, with the inputs and outputs whose layouts the user chose."""
+
+    eqn: JaxprEqn
+    known: list[tuple[Any, dict[int, Axes]]]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn, chosen: Sequence[bool]) -> "Map":
+        body = eqn.params["jaxpr"]
+        specs = map(_divided, [*eqn.params["in_specs"], *eqn.params["out_specs"]])
+        pairs = zip([*body.invars, *body.outvars], specs, strict=True)
+        return cls(eqn, list(compress(pairs, chosen)))
+
+
 @dataclass(frozen=True)
 class Manual:
     """How the blocks that the devices hold inside `shard_map` make up one array."""
@@ -43,16 +59,16 @@ class Manual:
     replicated: Axes
 
     @classmethod
-    def infer(cls, var: Any, maps: tuple[JaxprEqn, ...]) -> "Manual":
+    def infer(cls, var: Any, maps: tuple[Map, ...]) -> "Manual":
         split: list[Axes] = [()] * max(var.aval.ndim, 1)
         manual: list[str] = []
-        for eqn in maps:
+        for eqn, known in maps:
             manual += sorted(eqn.params["newly_manual_axes"])
-            for dimension, axes in _split(var, eqn).items():
+            for dimension, axes in _split(var, eqn, known).items():
                 split[dimension] += axes
         used = {axis for axes in split for axis in axes}
         return cls(
-            tuple(maps[-1].params["mesh"].shape.items()),
+            tuple(maps[-1].eqn.params["mesh"].shape.items()),
             tuple(split if used else split[: var.aval.ndim]),
             tuple(axis for axis in manual if axis not in used),
         )
@@ -69,21 +85,19 @@ class Manual:
         return index
 
 
-def _split(var: Any, eqn: JaxprEqn) -> dict[int, Axes]:
+def _split(var: Any, eqn: JaxprEqn, known: list[tuple[Any, dict[int, Axes]]]) -> dict[int, Axes]:
     """JAX knows over which axes a value varies, but not along which of its dimensions.
 
     So it is taken to be laid out like the map's input or output that it most resembles; failing
     that, the blocks are stacked along the first dimension.
     """
-    body, manual, shape = eqn.params["jaxpr"], eqn.params["newly_manual_axes"], var.aval.shape
-    specs = [*eqn.params["in_specs"], *eqn.params["out_specs"]]
-    known = [(v, _divided(spec)) for v, spec in zip(body.invars + body.outvars, specs, strict=True)]
+    manual, shape = eqn.params["newly_manual_axes"], var.aval.shape
     if eqn.params["check_vma"]:
         varying = compat.varying_axes(var.aval) & manual
     else:
         own = [split for other, split in known if other is var] or [split for _, split in known]
-        varying = frozenset().union(*map(_axes, own))
-    known.sort(key=lambda pair: (pair[0] is not var, pair[0].aval.shape != shape))
+        varying = frozenset().union(*map(_axes, own)) if own else manual
+    known = sorted(known, key=lambda pair: (pair[0] is not var, pair[0].aval.shape != shape))
     for other, split in known:
         fits = all(shape[d : d + 1] == other.aval.shape[d : d + 1] for d in split)
         if fits and _axes(split) == varying:

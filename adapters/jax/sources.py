@@ -15,5 +15,9 @@ def is_own_function(description: str) -> bool:
     return not _imported("jax", "optax", "chex").holds(description.partition(" at ")[2])
 
 
+def is_ours(description: str) -> bool:
+    return Library().holds(description.partition(" at ")[2])
+
+
 def _imported(*names: str) -> Library:
     return Library(*(sys.modules[name] for name in names if name in sys.modules))

@@ -6,7 +6,7 @@ becomes a sink of the cotangent. Both lower to nothing unless `compiler` has rew
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Effect, JaxprEqn, Primitive
@@ -14,6 +14,8 @@ from jax.interpreters import ad, batching, mlir
 
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.jax import compat
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False, frozen=True)
@@ -40,6 +42,8 @@ class Tap:
     phase: str = "forward"
     edge: str = ""
     """Whether the site's span has its `start` or its `end` here."""
+    order: tuple[int, ...] = ()
+    """The order in which the dimensions are recorded, unless it is their own."""
 
     @property
     def is_weak(self) -> bool:
@@ -48,6 +52,11 @@ class Tap:
 
     def __repr__(self) -> str:
         return f"{self.visit.site.name + ':' if self.visit.site else ''}{self.tensor}[{self.path}]"
+
+
+def reordered(items: Sequence[T], order: Sequence[int]) -> list[T]:
+    """Something for each dimension, in the order of `Tap.order`."""
+    return [*(items[axis] for axis in order), *items[len(order) :]]
 
 
 class TapEffect(Effect):
@@ -76,7 +85,10 @@ def _sink_jvp(primals: Sequence[Any], _: object, *, tap: Tap) -> tuple[list[Any]
 
 
 def _sink_batch(xs: Sequence[Any], axes: Sequence[int], *, tap: Tap) -> tuple[list[Any], list[Any]]:
-    return sink_p.bind(jax.numpy.moveaxis(xs[0], axes[0], 0), tap=tap), []
+    """The batch is recorded first. Moving it here would cost a copy even while the gate is shut."""
+    (x,), (batch,) = xs, axes
+    order = (batch, *(axis + (axis >= batch) for axis in tap.order or range(x.ndim - 1)))
+    return sink_p.bind(x, tap=replace(tap, order=() if list(order) == sorted(order) else order)), []
 
 
 def _sink_remat(

@@ -41,18 +41,18 @@ def double(x):
     return adapters.inspect(2 * x, "h")
 
 
-@pytest.mark.parametrize(("spec", "shards"), [(P("b", "a"), 4), (P("b"), 2), (P(), 1)], ids=str)
-def test_b13_each_device_records_its_shard_under_jit(watch, path, partitioner, spec, shards):
-    x = put(X, spec)
+def test_b13_each_device_records_its_shard_under_jit(watch, path, partitioner):
+    xs = [put(X, spec) for spec in (P(), P("b"), P("b", "a"))]
     watch(ALL)
-    result = jax.jit(double)(x)
-    assert result.sharding.is_equivalent_to(x.sharding, 2)
-    rows = {row["shard"]["device"]: row for row in watch.stats()}
-    for shard in result.addressable_shards:
-        row = rows[f"cpu:{shard.device.id}"]
-        assert row["shard"]["offset"] == [part.start or 0 for part in shard.index]
-        assert_statistics(row, shard.data)
-    check_whole(watch, "true", 2 * X, shards)
+    results = jax.jit(lambda xs: [double(x) for x in xs])(xs)
+    rows = {(row["call"], row["shard"]["device"]): row for row in watch.stats()}
+    for call, result in enumerate(results):
+        assert result.sharding.is_equivalent_to(xs[call].sharding, 2)
+        for shard in result.addressable_shards:
+            row = rows[call, f"cpu:{shard.device.id}"]
+            assert row["shard"]["offset"] == [part.start or 0 for part in shard.index]
+            assert_statistics(row, shard.data)
+        check_whole(watch, f"call = {call}", 2 * X, 2**call)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -100,6 +100,13 @@ def test_explicit_sharding_in_a_scan_and_outside_jit(watch, path):
         double(x)
     for call, factor in enumerate([2, 4, 2]):
         check_whole(watch, f"call = {call}", factor * X, 4)
+
+
+def test_a_sharded_batch_that_vmap_keeps_in_the_last_dimension(watch, path):
+    x = put(X, P("a", "b"))
+    watch(ALL)
+    jax.jit(jax.vmap(double, in_axes=1, out_axes=1))(x)
+    check_whole(watch, "true", 2 * X.T, 4)
 
 
 def test_padding_of_an_uneven_shard_is_left_out(watch, path):
