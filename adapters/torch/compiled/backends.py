@@ -27,20 +27,28 @@ def compile_marked(
     for mark, position, node in trace.inputs:
         mark.inputs[position] = inputs[node]
     if trace.nodes and not has_ops(module.graph):
-        compiled = module.forward  # without our taps, Dynamo would have compiled nothing
+        compiled: Compiled = module.forward  # without our taps, Dynamo would have compiled nothing
     else:
-        try:
-            compiled = backend()
-        except compat.BACKEND_FAILURES as error:
-            if not any(mark.tapped for mark in layout.marks):
-                raise
-            reason = _disarm(trace, module, error)
-            compiled = None
-        if compiled is None:  # outside the handler: an error that is not ours must look untouched
-            compiled = backend()
-            report(reason, key="compiled without taps")
+        compiled = _compile(trace, module, backend, report)
     layout.finish()
     return _as_runs(layout, compiled) if layout.marks or layout.places else compiled
+
+
+def _compile(
+    trace: Trace,
+    module: fx.GraphModule,
+    backend: Callable[[], Compiled],
+    report: Callable[..., None],
+) -> Compiled:
+    try:
+        return backend()
+    except compat.BACKEND_FAILURES as error:
+        if not any(mark.tapped for mark in trace.layout.marks):
+            raise
+        reason = _disarm(trace, module, error)
+    compiled = backend()  # outside the handler: an error that is not ours must look untouched
+    report(reason, key="compiled without taps")
+    return compiled
 
 
 def _disarm(trace: Trace, module: fx.GraphModule, error: Exception) -> str:

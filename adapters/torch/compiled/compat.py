@@ -16,7 +16,6 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.utils import guard_failures
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import ChainedSource, TracingContext
@@ -52,7 +51,7 @@ _GUARD_HELPERS = dict(guards._get_closure_vars())
 
 def keep_in_order(op: Any) -> None:
     """Keeps an op that returns nothing in the graph, in the order of the program."""
-    effects._register_effectful_op(op, effects._EffectType.ORDERED)  # type: ignore[attr-defined]
+    effects._register_effectful_op(op, effects._EffectType.ORDERED)
 
 
 def translator_of(context: Any) -> Translator:
@@ -194,7 +193,9 @@ def compiled_unseen() -> list[CodeType]:
 
 def never_compile(code: CodeType) -> None:
     """Neither it nor what it calls. Dynamo can still trace it as part of a caller."""
-    eval_frame.set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    native = torch._C._dynamo.eval_frame
+    skip = native._FrameAction.SKIP
+    native.set_code_exec_strategy(code, native._FrameExecStrategy(skip, skip))
 
 
 def may_recompile() -> bool:

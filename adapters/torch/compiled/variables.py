@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._dynamo import variables
 from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 
 from debug_agent.adapters.core.trees import leaves
 from debug_agent.adapters.torch import compat as eager_compat
@@ -48,7 +49,7 @@ def operand(value: Variable, proxies: list[fx.Proxy]) -> Operand:
             return Operand("constant", None)
         proxies.append(value.as_proxy())
         return Operand("tensor", len(proxies) - 1)
-    if isinstance(value, variables.SymNodeVariable):
+    if isinstance(value, SymNodeVariable):
         proxies.append(value.as_proxy())
         return Operand("number", len(proxies) - 1)
     if value.is_python_constant():

@@ -62,7 +62,7 @@ class DebugPass(PassBase):
         graph_module_of(graph_module)
         if self._enabled:
             self._write(self.listing(graph_module))
-        return PassResult(graph_module, False)
+        return PassResult(graph_module, False)  # type: ignore[arg-type]
 
     def listing(self, graph_module: fx.GraphModule | ExportedProgram) -> str:
         return list_graph(graph_module_of(graph_module), self._options)

@@ -269,15 +269,18 @@ def test_a_whole_training_step_in_one_compiled_function(watch, backend):
 
 
 def test_ddp_with_a_graph_that_dynamo_splits_into_buckets(watch):
+    def make():
+        model = Net(0)
+        model.blocks.extend(nn.Linear(width, 512, bias=False) for width in (4, 512, 512))
+        return model
+
     def parallel(model):
-        return whole(
-            nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5), fullgraph=False
-        )
+        return torch.compile(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
 
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     try:
-        assert_as_eager(watch, partial(Net, depth=3), parallel)
+        assert_as_eager(watch, make, parallel, run=partial(train, steps=1))
     finally:
         torch.distributed.destroy_process_group()
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_manager import PassManager
 
+from debug_agent.adapters.core import recorder
 from debug_agent.adapters.torch import DebugPass
 from debug_agent.adapters.torch.graphs import record
 from debug_agent.adapters.torch.graphs.origins import Origin, origin_of
@@ -193,10 +194,9 @@ def test_without_a_section_nothing_is_stored_and_the_command_says_why(watch, pro
 
 
 def test_a_huge_listing_keeps_its_start_and_its_counts(watch, program, monkeypatch):
-    monkeypatch.setattr(record, "MAX_LISTING_CHARS", 200)
+    monkeypatch.setattr(recorder, "MAX_LISTING_CHARS", 200)
     watch("[graph.g]")
     record.record_graph(program)
     (listing,), whole = watch.values("SELECT listing FROM graphs"), DebugPass().listing(program)
-    left_out = int(re.search(r"(\d+) lines are left out", listing)[1])
-    assert len(listing.splitlines()) - 1 + left_out == len(whole.splitlines())
-    assert listing.splitlines()[-3:] == whole.splitlines()[-3:]
+    assert listing.startswith(whole[:100]) and listing.endswith(whole[-100:])
+    assert f"{len(whole) - 200} characters left out" in listing
