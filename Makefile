@@ -28,14 +28,16 @@ build/oldest-protobuf: | .venv/.packages
 
 test: test-main test-xla
 
-# JAX and TVM get processes of their own: each fixes settings, or loads an LLVM, at import.
+# Some libraries get processes of their own: at import they fix settings, or load an LLVM.
 test-main: setup setup-xla
-	$(BIN)/pytest --numprocesses 2 $(addprefix --ignore=tests/adapters/,torch_xla jax tvm)
+	$(BIN)/pytest --numprocesses 2 $(addprefix --ignore=tests/adapters/,torch_xla jax tvm trainers)
 	$(BIN)/pytest --numprocesses 2 tests/adapters/jax
 	$(BIN)/pytest --numprocesses 2 tests/adapters/tvm
+	$(BIN)/pytest --numprocesses 2 tests/adapters/trainers
 
 test-xla: setup-xla
 	PJRT_DEVICE=CPU $(XLA_BIN)/pytest --numprocesses 2 tests/adapters/torch_xla
+	$(XLA_BIN)/pytest --numprocesses 2 tests/adapters/torch/test_compat.py tests/adapters/torch/test_modules.py
 
 # mypy sees the three folders through links, under the names that they are installed by.
 lint: setup

@@ -155,7 +155,7 @@ class Measurer:
     def _copy(self, shot: Shot, tensor: Tensor, extras: tuple[Any, ...]) -> None:
         recorder = self._recorder
         extras = extras if shot.order.call else ()
-        places = [i for i, extra in enumerate(extras) if can_fetch(extra)]
+        places = [i for i, extra in enumerate(extras) if tensors.can_copy(extra)]
         values = [tensor, *(extras[i] for i in places)]
         lease = recorder.lease(shot, sum(value.nbytes for value in values))
         if lease is None:
@@ -169,6 +169,3 @@ class Measurer:
             recorder.value(shot, arrays[0], lease, tuple(kept))
 
         self.fetch(values, arrived, lambda why: recorder.lose_value(shot, why))
-
-
-can_fetch = tensors.can_copy

@@ -83,7 +83,7 @@ class Ops(threading.local):
         if not self._stack or not self._stack[-1].site.watch_ops:
             return None
         enclosure, name = self._stack[-1], compat.op_name(op)
-        if name.startswith(("profiler.", "prim.")) or name == "aten.detach":
+        if name.startswith(("profiler.", "prim.", "debug_agent.")) or name == "aten.detach":
             return None  # bookkeeping, which comes and goes with the grad mode and the profiler
         ordinal = enclosure.ordinals[name]
         enclosure.ordinals[name] += 1
