@@ -1,5 +1,7 @@
 """The files of one store, in a directory or behind an fsspec URL. Paths are relative to it."""
 
+import base64
+import hashlib
 import os
 import shutil
 import tempfile
@@ -19,6 +21,7 @@ from debug_agent.protos.runs import digest
 # We try again ourselves, and would rather learn of an outage soon and spool.
 _S3_OPTIONS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
 _S3_TRIES = 2
+_PART_BYTES = 16 << 20
 
 
 class Unreachable(OSError):
@@ -35,12 +38,12 @@ class Files:
     def __init__(self, url: str) -> None:
         self.url = url
         self.is_local = is_local(url)
+        self._is_s3 = url.startswith(("s3://", "s3a://"))
         if self.is_local:  # fsspec would read "::" in a directory's name as a chain of URLs
             self.fs, self._root = fsspec.filesystem("file"), url
             return
-        s3 = url.startswith(("s3://", "s3a://"))
         options: dict[str, Any] = {"use_listings_cache": False}
-        if s3:
+        if self._is_s3:
             chosen = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = _S3_OPTIONS | chosen
         try:
@@ -53,8 +56,9 @@ class Files:
             raise StoreError(
                 f"cannot open {url}: {error}; for s3://, install ml-debug-agent[s3]"
             ) from None
-        if s3:
+        if self._is_s3:
             self.fs.retries = _S3_TRIES
+            self.fs.max_concurrency = 1  # or each read first asks for the size
 
     def full(self, path: str) -> str:
         return f"{self._root}/{path}"
@@ -115,9 +119,10 @@ class Files:
             return b"" if at_most == 0 else bytes(self.fs.cat_file(self.full(path), end=at_most))
 
     def upload(self, path: str, data: bytes) -> None:
-        """For an object store, where a write is atomic by itself."""
+        """For an object store. Without the MD5, SeaweedFS keeps an upload that was cut short."""
+        md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
         with self._asking():
-            self.fs.pipe_file(self.full(path), data)
+            self.fs.pipe_file(self.full(path), data, **{"ContentMD5": md5} if self._is_s3 else {})
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), self._asking():
@@ -140,8 +145,12 @@ class Files:
     def publish(self, staged: Path, path: str, *, durably: bool = True) -> None:
         """Moves a finished file into place: a reader sees all of it or none."""
         if not self.is_local:
-            with self._asking():
-                self.fs.put_file(str(staged), self.full(path))
+            if staged.stat().st_size < 2 * _PART_BYTES:
+                self.upload(path, staged.read_bytes())
+            else:  # in parts, which appear only once all have arrived
+                options = {"chunksize": _PART_BYTES} if self._is_s3 else {}
+                with self._asking():
+                    self.fs.put_file(str(staged), self.full(path), **options)
             staged.unlink()
             return
         target = Path(self.full(path))

@@ -138,6 +138,8 @@ class Gate:
         self._target = target
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
+        self.cut_at = None
+        """Bytes at which a request ends early."""
         self._is_open = True
         self._connections = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -168,15 +170,15 @@ class Gate:
             if self._is_open:
                 back = threading.Thread(target=_copy, args=[far, near], daemon=True)
                 back.start()
-                _copy(near, far)
+                _copy(near, far, lambda data: self.cut_at and self.cut_at in data)
                 back.join()
             self._connections -= {near, far}
 
 
-def _copy(source, sink):
+def _copy(source, sink, is_cut=lambda data: False):
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        while data := source.recv(1 << 16):
+        while (data := source.recv(1 << 16)) and not is_cut(data):
             sink.sendall(data)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)

@@ -7,6 +7,7 @@ import pytest
 
 from debug_agent.agent import open_store
 from debug_agent.agent.errors import StoreError
+from debug_agent.agent.store.files import Files, Unreachable
 from debug_agent.protos.runs import digest
 from tests.agent.client import Client, stats_row
 from tests.cluster.nodes import recovered, store_error
@@ -135,6 +136,22 @@ def test_a_reader_in_an_outage_fails_rather_than_skip_files(on_s3, gate, monkeyp
         store.query("FROM stats")
     gate.open()
     assert len(store.query("FROM stats")) == 2
+
+
+def test_an_upload_that_is_cut_short_leaves_the_old_file(on_s3, gate, monkeypatch):
+    for name, value in environment(gate.port).items():
+        monkeypatch.setenv(name, value)
+    (files := Files(on_s3.url)).upload("ledger", b"old")
+    gate.cut_at = b"the new content"
+    with pytest.raises(Unreachable):
+        files.upload("ledger", gate.cut_at)
+    assert files.read("ledger") == b"old"
+
+
+def test_a_large_file_goes_in_parts(on_s3, tmp_path):
+    (staged := tmp_path / "large").write_bytes(data := np.random.default_rng(0).bytes(33 << 20))
+    (files := Files(on_s3.url)).publish(staged, "large")
+    assert files.read("large") == data
 
 
 def test_gc_in_a_bucket(on_s3, seaweed):

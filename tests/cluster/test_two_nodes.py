@@ -37,6 +37,7 @@ def test_an_edit_starts_at_one_step_and_a_nan_on_rank_3_is_traced(on_s3, seaweed
         ranks = job.wait(lambda ranks: all(rank["plan"] == edit for rank in ranks), "the edit")
         (switched,) = {rank["plan_step"] for rank in ranks}
         assert [rank["missed_step"] for rank in ranks] == [None] * 4
+        job.advance(6)  # or the rule's lookback would reach before the edit
         (job.signs / "break").touch()
         job.wait(lambda ranks: all(r["probes"][0]["fired"] for r in ranks), "the rule's probe")
         everywhere = on_s3[0].json("status", "--all")["nodes"]
@@ -50,8 +51,7 @@ def test_an_edit_starts_at_one_step_and_a_nan_on_rank_3_is_traced(on_s3, seaweed
     applied = "SELECT step FROM events WHERE kind = 'config' AND config = ?"
     broken = int((job.signs / "broken-at").read_text())
     assert on_s3.values(applied, edit) == [switched] * 4
-    last_early = on_s3.values("SELECT max(step) FROM stats WHERE site = '0' AND step < ?", switched)
-    assert last_early == [None] or broken - 5 < switched  # a lookback may reach before the edit
+    assert on_s3.values(firsts, "0", -1) == [switched] * 4
     enabled = on_s3.values(firsts, "2", broken + 1)
     assert len(enabled) == 4
     assert len(set(enabled)) == 1
@@ -107,7 +107,7 @@ def kill_an_agent(nodes, job, gate, chance):
 def kill_a_rank(nodes, job, gate, chance):
     agent = chance.choice(nodes.agents)
     victim = agent.spawn([sys.executable, agent.script(BYSTANDER, "by.py")], stderr=subprocess.PIPE)
-    wait_for(lambda: nodes.values("SELECT 1 FROM notes", run="bystander"), "the other job")
+    wait_for(lambda: any(r["step"] > 100 for r in agent.status("bystander")["ranks"]), "its steps")
     victim.kill()
 
 
@@ -169,7 +169,12 @@ def test_faults_change_no_loss_and_each_record_is_stored_once_or_counted(on_s3, 
         assert count["stored"] + count["dropped"] == result["records"]
         assert count["dropped"] >= result["dropped"]  # the agent drops dumps on a full disk
     assert any(result["dropped"] for result in results)
-    for row in store.query("FROM dumps", run="job").to_pylist():
+    dumps = store.query("FROM dumps ORDER BY file", run="job").to_pylist()
+    tensors = store.files.sizes(dumps[0]["file"].rpartition("/")[0])
+    assert sorted(tensors) == [row["file"].rpartition("/")[2] for row in dumps]
+    assert len(set(tensors.values())) == 1
+    for row in chance.sample(dumps, 4):
         assert store.load(row).shape == (16, 8)
     noted = on_s3.values("SELECT number FROM notes ORDER BY 1", run="bystander")
+    assert noted
     assert noted == list(range(len(noted)))

@@ -120,27 +120,27 @@ def test_no_name_from_a_client_becomes_a_path(agent):
 @pytest.mark.parametrize(
     "spelling",
     [
-        'rule.r = {when = "stall", then = "webhook", webhook = "https://h.invalid/SECRET"}',
-        "[rule.r]\nwhen = 'stall'\nthen = 'webhook'\nwebhook = 'http://me:SECRET@h.invalid'",
-        '[rule.r]\nwhen = "stall"\nthen = "webhook"\nwebhook = """\\u0068ttp://h/\\\n  SECRET"""',
+        'rule.r = {when = "stall", then = "webhook", webhook = "https://h.invalid/hunter2"}',
+        "[rule.r]\nwhen = 'stall'\nthen = 'webhook'\nwebhook = 'http://me:hunter2@h.invalid'",
+        '[rule.r]\nwhen = "stall"\nthen = "webhook"\nwebhook = """\\u0068ttp://h/\\\n  hunter2"""',
     ],
 )
 def test_the_config_is_kept_without_its_webhooks(spelling):
     kept = public_text(loader.parse(Path("probes.toml"), spelling))
-    assert "SECRET" not in kept
+    assert "hunter2" not in kept
     assert loader.parse(Path("probes.toml"), kept).config.rule["r"].then == ("webhook",)
 
 
 @pytest.mark.parametrize(
     "config",
     [
-        "[store]\nurl = 's3://me:SECRET@bucket/runs'",
-        "[store]\nurl = 's3://bucket/runs?key=SECRET'",
-        "[rule.r]\nwhen = 'stall'\nthen = 'webhook'\nwebhook = 'http://h:SECRET/'",
-        "[rule.r]\nwhen = 'stall'\nthen = 'https://h.invalid/SECRET'",
+        "[store]\nurl = 's3://me:hunter2@bucket/runs'",
+        "[store]\nurl = 's3://bucket/runs?key=hunter2'",
+        "[rule.r]\nwhen = 'stall'\nthen = 'webhook'\nwebhook = 'http://h:hunter2/'",
+        "[rule.r]\nwhen = 'stall'\nthen = 'https://h.invalid/hunter2'",
     ],
 )
 def test_a_refusal_does_not_repeat_a_secret(config):
     with pytest.raises(ConfigError) as raised:
         loader.parse(Path("probes.toml"), config)
-    assert "secret" not in str(raised.value).lower()
+    assert "hunter2" not in str(raised.value)

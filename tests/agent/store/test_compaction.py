@@ -74,7 +74,9 @@ def test_rows_are_read_once_before_and_after_the_small_files_go(tmp_path):
     assert writing.writer.sweep(0)
     assert len(writing.files()) == 3  # of 16, 4 and 1 commits
     assert writing.steps() == list(range(21))
-    assert duckdb.sql(f"SELECT count(*) FROM '{tmp_path}/runs/*/stats/*'").fetchall() == [(21,)]
+    assert duckdb.sql(f"SELECT count(*) FROM '{tmp_path}/runs/*/stats/*.parquet'").fetchall() == [
+        (21,)
+    ]
 
 
 @pytest.mark.parametrize("every", [1, 3, 7])
@@ -169,7 +171,7 @@ def test_a_share_is_kept_for_the_first_dumps_of_rules(tmp_path):
 
 
 def test_the_statistics_of_a_firing_outlive_those_around_them(tmp_path):
-    writing = Writing(tmp_path, 200_000)
+    writing = Writing(tmp_path, 400_000)
     writing.stats(*range(5), size=2000)
     writing.writer.protect((3, 6))
     for first in range(5, 100, 5):
