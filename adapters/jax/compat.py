@@ -21,10 +21,10 @@ from jax._src import (
 from jax._src.distributed import global_state
 from jax._src.interpreters import mlir, partial_eval, pxla
 from jax._src.lax.eval_jaxpr import eval_jaxpr_p
-from jax._src.lib import xla_client
-from jax._src.sharding_impls import UNSPECIFIED
+from jax._src.named_sharding import UNSPECIFIED
 from jax._src.source_info_util import NameStack, Scope, current_name_stack, set_name_stack
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, Primitive
+from jaxlib import xla_client
 
 __all__ = [
     "UNSPECIFIED",

@@ -115,18 +115,21 @@ class Compiler:
         compat.forget_effect(computation, TAP)
         position, jax_compile = len(computation.const_args), computation.compile
         computation.const_args = [*computation.const_args, ticket]
+        # JAX keeps the computation for as long as the jaxpr lives, and `plain` holds the jaxpr.
+        fallback = [plain]
 
         def compile_woven(*args: Any, **kwargs: Any) -> Any:
             def ours() -> Any:
                 executable = jax_compile(*args, **kwargs)
                 compat.keep_argument_open(executable, position)
+                fallback.clear()
                 return executable
 
             def theirs() -> Any:
-                computation.__dict__ = plain().__dict__
+                computation.__dict__ = fallback.pop()().__dict__
                 return computation.compile(*args, **kwargs)
 
-            return self._either(ours, theirs)
+            return self._either(ours, theirs) if fallback else ours()
 
         computation.compile = compile_woven
         return computation

@@ -55,7 +55,7 @@ class _Job:
 
 def stored_as(aval: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype under which a value is recorded: a random key's are those of its data."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended):
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):
         aval = compat.physical_aval(aval)
     return aval.shape, np.dtype(aval.dtype)
 
@@ -132,7 +132,7 @@ def _lower(
         backend_config=json.dumps(asdict(job)),
         has_side_effect=index is None,
     )
-    if jax.config.jax_use_shardy_partitioner:
+    if jax.config.values["jax_use_shardy_partitioner"]:
         call.attributes["sdy.sharding_rule"] = _unrelated([shape for shape, _ in shapes])
     return list(call.results)
 

@@ -28,6 +28,15 @@ def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
     return [body.jaxpr if isinstance(body, ClosedJaxpr) else body for body in flat]
 
 
+def changed(eqn: JaxprEqn, **fields: Any) -> JaxprEqn:
+    new: JaxprEqn = eqn.replace(**fields)
+    return new
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)
+
+
 def with_bodies(eqn: JaxprEqn, new: Sequence[Jaxpr]) -> JaxprEqn:
     if all(a is b for a, b in zip(new, bodies(eqn), strict=True)):
         return eqn
@@ -40,7 +49,7 @@ def with_bodies(eqn: JaxprEqn, new: Sequence[Jaxpr]) -> JaxprEqn:
         return ClosedJaxpr(body, old.consts) if isinstance(old, ClosedJaxpr) else body
 
     params = eqn.params | {key: swap(eqn.params[key]) for key in _BODIES[eqn.primitive.name]}
-    return eqn.replace(params=params, effects=_effects(eqn, new))
+    return changed(eqn, params=params, effects=_effects(eqn, new))
 
 
 def with_equations(jaxpr: Jaxpr, eqns: list[JaxprEqn], **changes: Any) -> Jaxpr:

@@ -68,9 +68,9 @@ class Launches:
         try:
             while not (finished := launch.wait(1.0)) and not self.runtime.closed:
                 # A launch that has failed never says so.
-                done = [later.program for later in list(self._pending)[1:] if later.wait(0)]
+                done = [later.points for later in list(self._pending)[1:] if later.wait(0)]
                 late = time.monotonic() > began + OVERTAKEN_SECONDS
-                if launch.program in done or (done and late):
+                if any(points is launch.points for points in done) or (done and late):
                     finished = launch.wait(1.0)
                     break
             self._delivery.deliver(launch, finished)

@@ -90,7 +90,8 @@ class Modules:
         self._originals.clear()
 
     def _wrap_subclasses(self, base: type) -> None:
-        for cls in type.__subclasses__(base):
+        subclasses: list[type] = type.__subclasses__(base)
+        for cls in subclasses:
             self._wrap_subclasses(cls)
             if cls in self._originals or cls.__module__.startswith(_TRANSFORMS):
                 continue

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from debug_agent.adapters.jax.jaxprs import shape_of
 from debug_agent.adapters.jax.places import Place, Position
 from debug_agent.adapters.jax.taps import Tap, Visit, sink_p
 from debug_agent.adapters.jax.values import is_readable
@@ -105,7 +106,7 @@ class Scopes:
         made = [v for i in members for v in flow.jaxpr.eqns[i].outvars if is_readable(v.aval)]
         outputs = [var for var in made if flow.leaves(var, inside)]
         if outputs:
-            self._outputs[scope] = [var.aval.shape for var in outputs]
+            self._outputs[scope] = [shape_of(var) for var in outputs]
         return self._taps(scope, "output", outputs, {len(outputs) - 1: "end"})
 
     def _gradients(self, flow: Flow, scope: Place, members: list[int]) -> list[tuple[int, Found]]:
@@ -117,10 +118,10 @@ class Scopes:
             for var in _variables(eqn) if eqn.primitive.name != "add_any" else ():
                 if var in flow.cotangents and var not in made:
                     entering.setdefault(var, index)
-        shapes = self._outputs.get(scope) or [var.aval.shape for var in list(entering)[:1]]
+        shapes = self._outputs.get(scope) or [shape_of(var) for var in list(entering)[:1]]
         found = []
         for number in reversed(range(len(shapes))):
-            if match := next((var for var in entering if var.aval.shape == shapes[number]), None):
+            if match := next((var for var in entering if shape_of(var) == shapes[number]), None):
                 tap = Tap(self._visits[scope], "grad", _path(number, shapes), "backward")
                 found.append((entering.pop(match), (scope, tap, match)))
         return found

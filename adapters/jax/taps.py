@@ -73,7 +73,6 @@ sink_p.def_effectful_abstract_eval(lambda x, *, tap: ([], {TAP}))
 mlir.register_lowering(sink_p, lambda ctx, x, *, tap: [])
 
 
-@sink_p.def_impl
 def _sink_now(x: Any, *, tap: Tap) -> list[Any]:
     if tap.visit.run_now is not None:
         tap.visit.run_now(tap, x)
@@ -102,6 +101,7 @@ def _sink_remat(
     return eqn, again if recomputed[0] and tap.phase == "forward" else None, [], [], []
 
 
+sink_p.def_impl(_sink_now)
 ad.primitive_jvps[sink_p] = _sink_jvp
 ad.primitive_transposes[sink_p] = lambda cotangents, x, *, tap: [None]
 batching.primitive_batchers[sink_p] = _sink_batch

@@ -68,4 +68,4 @@ def _map(function: Callable[[str, Any], Any], value: Any, path: str, skip: Opaqu
     names = (jax.tree_util.keystr(keys, simple=True) for keys, _ in items)
     new = [_map(function, x, prefix + n, skip) for n, (_, x) in zip(names, items, strict=True)]
     same = all(a is b for a, (_, b) in zip(new, items, strict=True))
-    return value if same else tree.unflatten(new)
+    return value if same else jax.tree.unflatten(tree, new)

@@ -14,7 +14,14 @@ from jax.interpreters import mlir
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.emit import Target, begin_p, finish_p, record_p
-from debug_agent.adapters.jax.jaxprs import beside, bodies, with_bodies, with_equations
+from debug_agent.adapters.jax.jaxprs import (
+    beside,
+    bodies,
+    changed,
+    shape_of,
+    with_bodies,
+    with_equations,
+)
 from debug_agent.adapters.jax.taps import TAP, sink_p
 
 
@@ -79,17 +86,18 @@ def _through(eqn: JaxprEqn, given: Var, result: Var, target: Target) -> JaxprEqn
     params |= {key: (value, *old[key]) for key, value in first.items()}
     invars = [*eqn.invars[:at], given, *eqn.invars[at:]]
     outvars = [result, *eqn.outvars]
-    return eqn.replace(primitive=primitive, params=params, invars=invars, outvars=outvars)
+    return changed(eqn, primitive=primitive, params=params, invars=invars, outvars=outvars)
 
 
 def _through_while(eqn: JaxprEqn, given: Var, result: Var, target: Target) -> JaxprEqn:
     (test, step), sizes = bodies(eqn), (eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
-    plain = TAP not in test.effects and not test.outvars[0].aval.shape
+    plain = TAP not in test.effects and not shape_of(test.outvars[0])
     test = _body(test, given.aval, sizes[0], target)
     if plain:
         test = test.replace(outvars=test.outvars[1:])
     eqn = with_bodies(eqn, [test, _body(step, given.aval, sizes[1], target)])
-    return eqn.replace(
+    return changed(
+        eqn,
         primitive=eqn.primitive if plain else _loop_p,
         invars=[*eqn.invars[: sum(sizes)], given, *eqn.invars[sum(sizes) :]],
         outvars=[result, *eqn.outvars],
