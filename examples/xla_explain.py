@@ -9,7 +9,9 @@ At the end, the stored statistics are compared with the same training in eager P
 
 import argparse
 import copy
-import math
+import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -38,13 +40,26 @@ def batch(step: int) -> torch.Tensor:
     return torch.tensor(list(TEXT))[(starts + torch.arange(LENGTH)) % len(TEXT)]
 
 
+def config_in_force() -> str:
+    command = [sys.executable, "-m", "debug_agent.agent", "status", "--json"]
+    return json.loads(subprocess.check_output(command))["config_hash"]
+
+
+def edit(config: Path) -> None:
+    """What you would do in an editor. It waits, or this short run could end first."""
+    before, deadline = config_in_force(), time.monotonic() + 60
+    config.write_text(config.read_text() + EDIT)
+    while config_in_force() == before:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"the agent has not loaded {config}; see `debug-agent status`")
+
+
 def train_lazily(model: GPT2LMHeadModel, steps: int, config: Path) -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for step in range(steps):
         if step == steps // 2:
             print(f"--- adding a probe and [explain] to {config}")
-            config.write_text(config.read_text() + EDIT)  # as you would in an editor
-            time.sleep(3)  # these steps are so short that the run could end before the edit arrives
+            edit(config)
         tokens = batch(step).to("xla")
         loss = model(tokens, labels=tokens).loss
         print(f"step {step}: loss {loss.item():.4f}")  # the mistake
@@ -110,7 +125,7 @@ def main() -> None:
         figures = {"min": x.min(), "max": x.max(), "mean": x.mean(), "std": x.std(correction=0)}
         gap = max(gap, *(float(abs(row[key] - v) / x.std()) for key, v in figures.items()))
     print(f"--- {len(rows)} rows are within {gap:.1e} standard deviations of eager PyTorch")
-    if not rows or not math.isclose(gap, 0, abs_tol=1e-3):
+    if not rows or not gap < 1e-3:
         raise SystemExit("the statistics do not match")
 
 
