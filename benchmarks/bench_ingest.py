@@ -19,7 +19,6 @@ from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
 from debug_agent.protos.summary import MEASURED, NUMPY_FIELDS, Summary
 from debug_agent.protos.tables import ROW_BYTES
-from debug_agent.protos.wire_pb2_grpc import AgentStub
 from tests.harness import Agent, wait_for
 
 RANKS = 64
@@ -31,28 +30,34 @@ BATCH_ROWS = 300
 QUEUE_ROWS = (64 << 20) // ROW_BYTES
 """What a process holds by default before it drops records."""
 MAX_MEGABYTES = 400
+ATTACH = "/debug_agent.v1.Agent/Attach"
 
 
 class Rank:
+    """It sends bytes that it has put together by hand, to leave the processor to the agent."""
+
     def __init__(self, address: Address, number: int) -> None:
         self.sent = self.acknowledged = self.dropped = 0
         self._identity = wire.Identity(run="ingest", rank=number)
-        self._outgoing: queue.SimpleQueue[wire.Up | None] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._channel = address.channel()
-        self._call = AgentStub(self._channel).Attach(iter(self._outgoing.get, None))
-        self._outgoing.put(wire.Up(hello=wire.Hello(stream=uuid.uuid4().hex, host="bench")))
+        attach = self._channel.stream_stream(ATTACH, response_deserializer=wire.Down.FromString)
+        self._call = attach(iter(self._outgoing.get, None))
+        hello = wire.Hello(stream=uuid.uuid4().hex, host="bench")
+        self._outgoing.put(wire.Up(hello=hello).SerializeToString())
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def send(self, table: wire.Table) -> None:
+    def send(self, table: bytes) -> None:
         if (self.sent - self.acknowledged + 1) * BATCH_ROWS > QUEUE_ROWS:
             self.dropped += BATCH_ROWS
             return
         self.sent += 1
         step = self.sent * BATCH_ROWS // TENSORS
         report = wire.Report(identity=self._identity, step=step, world_size=RANKS)
-        batch = wire.Batch(sequence=self.sent, identity=self._identity, tables=[table])
-        self._outgoing.put(wire.Up(report=report))
-        self._outgoing.put(wire.Up(batch=batch))
+        batch = wire.Batch(sequence=self.sent, identity=self._identity).SerializeToString()
+        batch += field(wire.Batch.TABLES_FIELD_NUMBER, table)
+        self._outgoing.put(wire.Up(report=report).SerializeToString())
+        self._outgoing.put(field(wire.Up.BATCH_FIELD_NUMBER, batch))
 
     def close(self) -> None:
         self._outgoing.put(None)
@@ -74,26 +79,32 @@ class Tables:
         self._chance = np.random.default_rng(0)
         self._cuts = [self._cut(start) for start in range(0, TENSORS, 150)]
 
-    def make(self, number: int) -> wire.Table:
+    def make(self, number: int) -> bytes:
         seq = np.arange(number * BATCH_ROWS, (number + 1) * BATCH_ROWS)
         summaries = np.zeros(BATCH_ROWS, NUMPY_FIELDS)
         summaries["numel"], summaries["flags"] = 8 * 1024 * 768, MEASURED
         for name in ("min", "max", "mean", "std", "l2"):
             summaries[name] = self._chance.standard_normal(BATCH_ROWS)
         fresh = {"step": seq // TENSORS, "seq": seq, "time": time.time_ns() + seq % TENSORS * 9000}
-        table = self._cuts[seq[0] % TENSORS // 150]
-        for column in table.columns:
-            if (values := (fresh | {"summary": summaries}).get(column.name)) is not None:
-                column.data = values.tobytes()
-        return table
+        columns = [wire.Column(name=name, data=data.tobytes()) for name, data in fresh.items()]
+        columns.append(wire.Column(name="summary", data=summaries.tobytes()))
+        return self._cuts[seq[0] % TENSORS // 150] + wire.Table(columns=columns).SerializeToString()
 
-    def _cut(self, start: int) -> wire.Table:
+    def _cut(self, start: int) -> bytes:
+        """The columns that recur."""
         moment, rows = Moment(0, "0123456789ab"), []
         for place in (n % TENSORS for n in range(start, start + BATCH_ROWS)):
             site = f"transformer.h.{place // 10}.mlp.layer{place % 10}"
             subject = Subject(site, "output", "", "forward", "bfloat16", (8, 1024, 768))
             rows.append(("stats", moment, 0, 0, subject, 0, Summary(0).pack()))
-        return encode_tables(rows)[0]
+        (table,) = encode_tables(rows)
+        kept = [column for column in table.columns if column.name in ("config", "subject", "call")]
+        return wire.Table(name=table.name, rows=table.rows, columns=kept).SerializeToString()
+
+
+def field(number: int, message: bytes) -> bytes:
+    """An encoded message as a field of another: it is laid out like a Chunk's data."""
+    return bytes([number << 3 | 2]) + wire.Chunk(data=message).SerializeToString()[1:]
 
 
 def megabytes(pid: int, field: str) -> float:

@@ -25,8 +25,8 @@ from debug_agent.protos.tables import MAX_NAME_CHARS, ROW_BYTES, STAMP
 
 log = logging.getLogger("debug_agent")
 
-COMMIT_BYTES = 24 << 20
-MAX_WAITING_BYTES = 48 << 20
+COMMIT_BYTES = 16 << 20
+MAX_WAITING_BYTES = 24 << 20
 """Past this we stop reading, and the adapters' own bounded queues take over."""
 RETRY_SECONDS = 1.0
 

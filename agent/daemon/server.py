@@ -110,6 +110,8 @@ def _bind(address: Address) -> grpc.aio.Server:
     checks = [TokenCheck(value) for _, value in address.metadata()]
     tls = server_credentials(address)
     options = [*MESSAGE_OPTIONS, ("grpc.so_reuseport", 0)]
+    # Left alone, gRPC buffers ever more for each stream while we are behind.
+    options += [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256 << 10)]
     options += KEEPALIVE_OPTIONS if address.socket is None else ()
     server = grpc.aio.server(options=options, interceptors=checks)
     try:

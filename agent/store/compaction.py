@@ -8,6 +8,8 @@ FILES_AT_ONCE = 16
 FEWEST_FILES = 4
 MAX_BYTES = 16 << 20
 MAX_ROWS = 400_000
+LARGE_COMMIT_ROWS = 20_000
+"""Such commits come from an agent that is too busy to write their rows twice."""
 
 
 def choose(parts: Sequence[Part], table: str, max_bytes: int) -> list[Part]:
@@ -22,6 +24,8 @@ def choose(parts: Sequence[Part], table: str, max_bytes: int) -> list[Part]:
         if part.table != table or part.name.rule:
             continue
         if not part.commits or (chosen and part.level != chosen[0].level):
+            break
+        if part.level == 0 and part.commits[0][1] >= LARGE_COMMIT_ROWS:
             break
         room -= part.size
         rows -= sum(count for _, count in part.commits)

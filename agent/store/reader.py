@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -69,10 +69,12 @@ class Store:
         self, sql: str, parameters: Parameters | None = None, *, run: str | None = None
     ) -> pa.Table:
         """Runs DuckDB SQL, with values for its `?` or `$name` marks, over one run or all."""
+        tables = views.tables_in(sql)
+        merged = "merged_stats" in sql.lower() or len(tables) == len(SCHEMAS)
         for _ in range(MAX_TRIES):
-            paths = self._paths(run)
+            paths = self._paths(run, tables)
             try:
-                with views.connect(self.files, paths, self._news) as connection:
+                with views.connect(self.files, paths, self._news, merged=merged) as connection:
                     result = connection.sql(sql, params=parameters or None)
                     if result is None:
                         raise QueryError("the SQL gives no rows; try SELECT * FROM stats")
@@ -145,8 +147,8 @@ class Store:
             return [layout.run_directory(run)]
         return [f"{layout.RUNS}/{name}" for name in self.files.names(layout.RUNS)]
 
-    def _paths(self, run: str | None) -> dict[str, list[str]]:
-        paths: dict[str, list[str]] = {table: [] for table in SCHEMAS}
+    def _paths(self, run: str | None, tables: Iterable[str] = SCHEMAS) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = {table: [] for table in tables}
         with self._reading():
             for directory in self._directories(run):
                 for table in paths.keys() & self.files.names(directory):
@@ -169,7 +171,7 @@ class Store:
             raise StoreError(f"cannot read the store at {self.url}: {error}") from None
 
     def _any_removed(self, paths: Mapping[str, Sequence[str]], run: str | None) -> bool:
-        now = self._paths(run)
+        now = self._paths(run, paths)
         return any(set(members).difference(now[table]) for table, members in paths.items())
 
     def _find_unreadable(self, paths: Mapping[str, Sequence[str]]) -> bool:

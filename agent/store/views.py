@@ -11,8 +11,14 @@ from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.agent.store.shards import MERGED_STATS
 
 
+def tables_in(sql: str) -> list[str]:
+    """Those that a query may read; all, for one that names none, such as SHOW TABLES."""
+    text = sql.lower()
+    return [table for table in SCHEMAS if table in text] or list(SCHEMAS)
+
+
 def connect(
-    files: Files, paths: Mapping[str, Sequence[str]], news: News | None = None
+    files: Files, paths: Mapping[str, Sequence[str]], news: News | None, *, merged: bool
 ) -> duckdb.DuckDBPyConnection:
     """An in-memory database: nothing is locked, and nothing is written beside the store."""
     connection = duckdb.connect(
@@ -21,12 +27,13 @@ def connect(
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     if not files.is_local:
         connection.register_filesystem(files.fs)
-    for table, schema in SCHEMAS.items():
-        if scans := _scans(files, paths[table], news):
+    for table, members in paths.items():
+        if scans := _scans(files, members, news):
             connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(scans)}")
         else:
-            connection.from_arrow(schema.empty_table()).create(table)
-    connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
+            connection.from_arrow(SCHEMAS[table].empty_table()).create(table)
+    if merged:
+        connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
     return connection
 
 
