@@ -1,12 +1,12 @@
 """One agent takes 64 simulated ranks: its rate, its CPU time and its memory."""
 
+import asyncio
 import os
-import queue
 import statistics
 import tempfile
-import threading
 import time
 import uuid
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import grpc
@@ -19,7 +19,7 @@ from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
 from debug_agent.protos.summary import MEASURED, NUMPY_FIELDS, Summary
 from debug_agent.protos.tables import ROW_BYTES
-from tests.harness import Agent, wait_for
+from tests.harness import Agent
 
 RANKS = 64
 ROWS_PER_SECOND = 200_000
@@ -39,13 +39,12 @@ class Rank:
     def __init__(self, address: Address, number: int) -> None:
         self.sent = self.acknowledged = self.dropped = 0
         self._identity = wire.Identity(run="ingest", rank=number)
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._channel = address.channel()
-        attach = self._channel.stream_stream(ATTACH, response_deserializer=wire.Down.FromString)
-        self._call = attach(iter(self._outgoing.get, None))
+        self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
+        own_connection = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        self._channel = grpc.aio.insecure_channel(address.target, own_connection)
         hello = wire.Hello(stream=uuid.uuid4().hex, host="bench")
-        self._outgoing.put(wire.Up(hello=hello).SerializeToString())
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._outgoing.put_nowait(wire.Up(hello=hello).SerializeToString())
+        self._conversation = asyncio.create_task(self._converse())
 
     def send(self, table: bytes) -> None:
         if (self.sent - self.acknowledged + 1) * BATCH_ROWS > QUEUE_ROWS:
@@ -56,20 +55,22 @@ class Rank:
         report = wire.Report(identity=self._identity, step=step, world_size=RANKS)
         batch = wire.Batch(sequence=self.sent, identity=self._identity).SerializeToString()
         batch += field(wire.Batch.TABLES_FIELD_NUMBER, table)
-        self._outgoing.put(wire.Up(report=report).SerializeToString())
-        self._outgoing.put(field(wire.Up.BATCH_FIELD_NUMBER, batch))
+        self._outgoing.put_nowait(wire.Up(report=report).SerializeToString())
+        self._outgoing.put_nowait(field(wire.Up.BATCH_FIELD_NUMBER, batch))
 
-    def close(self) -> None:
-        self._outgoing.put(None)
-        wait_for(lambda: self.acknowledged == self.sent, "the last acknowledgement")
-        self._channel.close()
+    async def close(self) -> None:
+        self._outgoing.put_nowait(None)
+        await self._conversation
+        await self._channel.close()
 
-    def _listen(self) -> None:
-        try:
-            for message in self._call:
-                self.acknowledged = max(self.acknowledged, message.acknowledged)
-        except grpc.RpcError:
-            return
+    async def _converse(self) -> None:
+        attach = self._channel.stream_stream(ATTACH, response_deserializer=wire.Down.FromString)
+        async for message in attach(self._messages()):
+            self.acknowledged = max(self.acknowledged, message.acknowledged)
+
+    async def _messages(self) -> AsyncIterator[bytes]:
+        while (message := await self._outgoing.get()) is not None:
+            yield message
 
 
 class Tables:
@@ -116,20 +117,19 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def measure(agent: Agent) -> None:
+async def measure(agent: Agent) -> None:
     pid, tables = agent.process.pid, Tables()
     ranks = [Rank(Address.parse(agent.address), number) for number in range(RANKS)]
     memory, began, cpu = [], time.monotonic(), cpu_seconds(pid)
     rounds = -(-SECONDS * ROWS_PER_SECOND // (RANKS * BATCH_ROWS))
     for number in range(rounds):
-        time.sleep(max(began + number * SECONDS / rounds - time.monotonic(), 0))
+        await asyncio.sleep(max(began + number * SECONDS / rounds - time.monotonic(), 0))
         for rank in ranks:
             rank.send(tables.make(number))
         memory.append(megabytes(pid, "VmRSS"))
     sending = max(time.monotonic() - began, SECONDS)
     behind = max(rank.sent - rank.acknowledged for rank in ranks) * SECONDS / rounds
-    for rank in ranks:
-        rank.close()
+    await asyncio.gather(*(rank.close() for rank in ranks))
     cpu, peak = cpu_seconds(pid) - cpu, megabytes(pid, "VmHWM")
     (stored,) = agent.values("SELECT count(*) FROM stats")
     lost, rate = rounds * RANKS * BATCH_ROWS - stored, stored / sending
@@ -155,7 +155,7 @@ def main() -> None:
         # As users run it: the other benchmarks' settings keep memory from being given back.
         agent.env |= dict.fromkeys(["MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"])
         try:
-            measure(agent.start())
+            asyncio.run(measure(agent.start()))
         finally:
             agent.close()
 

@@ -1,6 +1,6 @@
 """The tables that adapters send, and the limits on what they hold."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 MAX_MESSAGE_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20
@@ -10,7 +10,7 @@ ROW_BYTES = 512
 """What a row of numbers costs an adapter's queue, where it waits as Python objects."""
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     """How a column travels; see `Column` in wire.proto."""
 
     INT = auto()

@@ -22,6 +22,8 @@ _ITEMS: dict[Kind, np.dtype[Any]] = {
     Kind.SUMMARY: np.dtype((np.void, np.dtype(NUMPY_FIELDS).itemsize)),  # copies faster than fields
 }
 _OBJECT_BYTES = 64
+_ROUGH_BYTES = 64 << 10
+"""Up to this, a column is sized by its longest value."""
 KINDS = {name: STAMP | columns for name, columns in TABLES.items()}
 
 
@@ -106,14 +108,15 @@ def _decode_table(table: wire.Table) -> Rows:
 
 def _decode_column(column: wire.Column, kind: Kind, rows: int) -> Cells:
     data, nulls = column.data, column.nulls[:]
-    if len(data) != rows * _ITEMS[kind].itemsize or max(nulls, default=0) >= rows:
+    item = _ITEMS[kind]
+    if len(data) != rows * item.itemsize or (nulls and max(nulls) >= rows):
         raise BadMessage(f"the column {column.name} does not have {rows} rows")
     distinct: list[Any] = []
     if kind is Kind.TEXT:
         distinct = column.texts[:]
     elif kind is Kind.SUBJECT:
         distinct = wire.EncodedSubjects.FromString(column.SerializeToString()).subjects[:]
-    return Cells(np.frombuffer(data, _ITEMS[kind]), nulls, distinct)
+    return Cells(np.frombuffer(data, item), nulls, distinct)
 
 
 def _absent(kind: Kind, rows: int) -> Cells:
@@ -122,11 +125,13 @@ def _absent(kind: Kind, rows: int) -> Cells:
 
 
 def _text_bytes(name: str, cells: Cells) -> int:
-    sizes = np.fromiter(map(len, cells.distinct), np.int64, len(cells.distinct))
-    try:
-        written_out = int(sizes[cells.values.view("<u4")].sum())
-    except IndexError:
-        raise BadMessage(f"the column {name} refers to a value that it does not hold") from None
+    """In plain Python: for a few hundred rows, NumPy costs more, and lets go of the GIL."""
+    indices, sizes = cells.values.data.cast("B").cast("I"), list(map(len, cells.distinct))
+    if max(indices) >= len(sizes):
+        raise BadMessage(f"the column {name} refers to a value that it does not hold")
+    written_out = len(indices) * max(sizes)
+    if written_out > _ROUGH_BYTES:
+        written_out = sum(map(sizes.__getitem__, indices))
     if written_out > MAX_TEXT_BYTES:
         raise BadMessage(f"the column {name} holds over {MAX_TEXT_BYTES} bytes of text")
-    return written_out + int(sizes.sum())
+    return written_out + sum(sizes)
