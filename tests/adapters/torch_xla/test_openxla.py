@@ -68,6 +68,19 @@ def test_an_edit_to_armed_sites_adds_no_execution_and_is_not_traced_again(watch)
     assert compiles.graphs == 1
 
 
+def test_each_new_set_of_open_taps_costs_one_xla_compilation(watch):
+    watch(probe("y", ["output"], ["stats"]) + "every = 2")
+    compiled, compilations = openxla(lambda x: adapters.inspect(x * 2, "y") + 1), []
+    for _ in range(4):
+        before = metrics.counter_value("DynamoExtractCompiledGraph") or 0
+        compiled(batch(0, "xla"))
+        compilations.append(metrics.counter_value("DynamoExtractCompiledGraph") - before)
+        adapters.step()
+        torch_xla.sync(wait=True)
+    assert compilations == [1, 1, 0, 0]
+    assert watch.values("SELECT step FROM stats ORDER BY seq") == [0, 2]
+
+
 def test_an_edit_to_other_sites_costs_one_recompilation_and_status_says_so(watch):
     watch("", model := Net(1).to("xla"))
     compiles, compiled = Compiles(), openxla(model)

@@ -109,6 +109,25 @@ def test_calls_from_a_function_that_dynamo_gave_up_on(watch):
     assert compiles.graphs == 0
 
 
+def test_the_users_own_graph_break_inside_a_scope(watch):
+    watch(STATS)
+
+    def part(x):
+        return adapters.inspect(x + 1, "y")
+
+    @torch.compile(backend="aot_eager")
+    def work(x):
+        with adapters.scope("outer"):
+            x = part(x)
+            torch._dynamo.graph_break()
+            x = part(x)
+        return part(x)
+
+    work(torch.zeros(2))
+    rows = watch.values("SELECT site, max FROM stats ORDER BY seq")
+    assert rows == [("outer.y", 1), ("outer.y", 2), ("y", 3)]
+
+
 def test_extras_reach_the_callback(watch):
     records = []
     adapters.register_callback("keep", records.append)

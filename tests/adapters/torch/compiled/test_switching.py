@@ -196,6 +196,33 @@ def test_where_no_tap_can_go_the_model_runs_and_status_says_why(watch, kind, why
     assert why in watch.probe("p")["note"]
 
 
+def test_a_site_inside_an_autograd_function(watch):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return adapters.inspect(x * 2, "y")
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * 2
+
+    watch(stats("y"))
+    x = torch.ones(2, requires_grad=True)
+    whole(lambda x: Double.apply(x) + 1)(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+    assert "autograd.Function" in watch.probe("p")["note"]
+
+
+def test_with_compiled_autograd_only_gradients_go_untapped(watch):
+    (reference := Net(1))(batch()).sum().backward()
+    watch(stats("blocks.0.up", "output", "grad"), model := Net(1))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda x: model(x).sum().backward(), backend="aot_eager")(batch())
+    torch.testing.assert_close(model.blocks[0].up.bias.grad, reference.blocks[0].up.bias.grad)
+    assert fired(watch) == [(0, "blocks.0.up", "output")]
+    assert "compiled autograd" in watch.probe("p")["note"]
+
+
 def test_a_tensor_subclass_passes_untapped(watch):
     from torch.testing._internal.two_tensor import TwoTensor
 
