@@ -19,7 +19,9 @@ def make_model() -> GPT2LMHeadModel:
     torch.manual_seed(0)
     size = {"n_layer": 1, "n_embd": 24} if QUICK else {"n_layer": 2}
     config = GPT2Config(vocab_size=16752, bos_token_id=0, eos_token_id=0, use_cache=False, **size)
-    return GPT2LMHeadModel(config)
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
+    return model
 
 
 def main() -> None:
