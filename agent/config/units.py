@@ -57,8 +57,8 @@ def parse_duration(value: object) -> float:
     if not re.fullmatch(f"(?:{part}){{1,5}}", text):
         raise ValueError(f'{value!r} is not a duration; write one such as "90s", "30m" or "1h30m"')
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text))
-    if not seconds:
-        raise ValueError("a duration must be longer than zero")
+    if not 0.001 <= seconds <= 36500 * 86400:
+        raise ValueError("a duration must be longer than zero: give one from 1ms to 36500d")
     return seconds
 
 

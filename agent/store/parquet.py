@@ -49,7 +49,10 @@ def read(files: Files, path: str, table: str) -> Iterator[pa.Table]:
 def read_commits(files: Files, path: str) -> Commits:
     with files.open(path) as file:
         text = (pq.read_metadata(file).metadata or {}).get(_COMMITS_KEY, b"[]")
-    return [(number, rows) for number, rows in json.loads(text)]
+    try:
+        return [(int(number), int(rows)) for number, rows in json.loads(text)]
+    except (ValueError, TypeError, OverflowError, RecursionError):
+        raise OSError("its index of commits cannot be read") from None
 
 
 def _groups(pieces: Iterable[pa.Table]) -> Iterator[pa.Table]:

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from debug_agent.agent.errors import QueryError, StoreError
-from debug_agent.agent.store import layout, parts, shards, tensors, views
+from debug_agent.agent.store import layout, parquet, parts, shards, tensors, views
 from debug_agent.agent.store.files import Files, Unreachable
 from debug_agent.agent.store.ledger import read_ledgers
 from debug_agent.agent.store.location import resolve
@@ -182,6 +182,7 @@ class Store:
                 try:
                     file = pa.BufferReader(self.files.read(path))
                     pq.ParquetFile(file).read().select(SCHEMAS[table].names)
+                    parquet.read_commits(self.files, path)
                 except Unreachable:
                     raise
                 except FileNotFoundError:
