@@ -27,6 +27,8 @@ SCOPE: Any = jax.make_user_context("")
 
 class _Thread(threading.local):
     in_jit = False
+    staging = False
+    """Whether an instrumented function is being traced."""
 
 
 class Tracing:
@@ -41,6 +43,8 @@ class Tracing:
         self._wrappers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def call(self, function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
+        if self._thread.staging:  # the outer one covers it
+            return function(*args, **kwargs)
         name, nested, segment = name_of(function), INSTRUMENTED.value, None
         with self._guard:
             segment = Segment(name, "function", source=source_of(function))
@@ -49,7 +53,11 @@ class Tracing:
         if segment is None:
             return function(*args, **kwargs)
         with INSTRUMENTED(True), self.modules.watching(), jax.named_scope(segment):
-            result = function(*args, **kwargs)
+            self._thread.staging = compat.is_staging()
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                self._thread.staging = False
             # Where there are modules, the outermost of them is the root.
             if not self.modules.roots and compat.is_staging():
                 with self._guard:

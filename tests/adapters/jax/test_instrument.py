@@ -274,7 +274,7 @@ def test_instrument_keeps_a_functions_interface(watch):
     def scale(x, factor):
         return x * int(factor)
 
-    scaled = jax.jit(instrument(scale), static_argnames="factor", donate_argnums=0)
+    scaled = jax.jit(instrument(instrument(scale)), static_argnames="factor", donate_argnums=0)
     np.testing.assert_array_equal(scaled(X, "2"), 2 * X)
     watch(OUTPUTS)
     x = jax.device_put(X).copy()

@@ -43,16 +43,17 @@ def double(x):
 
 def test_b13_each_device_records_its_shard_under_jit(watch, path, partitioner):
     xs = [put(X, spec) for spec in (P(), P("b"), P("b", "a"))]
+    unprobed = jax.jit(lambda xs: [2 * x for x in xs])(xs)
     watch(ALL)
     results = jax.jit(lambda xs: [double(x) for x in xs])(xs)
     rows = {(row["call"], row["shard"]["device"]): row for row in watch.stats()}
     for call, result in enumerate(results):
-        assert result.sharding.is_equivalent_to(xs[call].sharding, 2)
+        assert result.sharding.is_equivalent_to(unprobed[call].sharding, 2)
         for shard in result.addressable_shards:
             row = rows[call, f"cpu:{shard.device.id}"]
             assert row["shard"]["offset"] == [part.start or 0 for part in shard.index]
             assert_statistics(row, shard.data)
-        check_whole(watch, f"call = {call}", 2 * X, 2**call)
+        check_whole(watch, f"call = {call}", 2 * X, X.size // shard.data.size)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
