@@ -2,7 +2,7 @@
 
 import logging
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from debug_agent.agent.store.files import Files
 from debug_agent.agent.store.layout import NODES, run_directory
@@ -30,7 +30,7 @@ class Intent(BaseModel):
 class Ledger(BaseModel):
     run: str
     updated: float = 0.0
-    commits: int = 0
+    commits: NonNegativeInt = 0
     attempts: dict[str, int] = {}
     """By "stream/rank"."""
     marks: dict[str, Marks] = {}
@@ -65,9 +65,13 @@ def read_ledgers(files: Files, directory: str) -> dict[str, Ledger]:
     for name in files.names(f"{directory}/{NODES}"):
         path = f"{directory}/{NODES}/{name}"
         try:
-            ledgers[name.removesuffix(".json")] = Ledger.model_validate_json(files.read(path))
+            ledger = Ledger.model_validate_json(files.read(path))
         except FileNotFoundError:
             continue
         except ValidationError:
+            ledger = None
+        if ledger is not None and run_directory(ledger.run) == directory:
+            ledgers[name.removesuffix(".json")] = ledger
+        else:
             log.warning("skipping the damaged file %s/%s", files.url, path)
     return ledgers

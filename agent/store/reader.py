@@ -4,7 +4,7 @@ import copy
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,8 +49,11 @@ class Store:
         updated: dict[str, float] = {}
         with self._reading():
             for directory in self._directories(None):
-                for ledger in read_ledgers(self.files, directory).values():
+                ledgers = read_ledgers(self.files, directory).values()
+                for ledger in ledgers:
                     updated[ledger.run] = max(updated.get(ledger.run, 0), ledger.updated)
+                if not ledgers and (name := self._name_in_rows(directory)) is not None:
+                    updated[name] = self.files.usage(directory)[1]
         return sorted(updated, key=updated.__getitem__)
 
     def find_run(self, name: str | None = None) -> str:
@@ -141,6 +144,18 @@ class Store:
         if not rows:
             raise StoreError(f"{self.url} has no dump {dump!r}; see SELECT id FROM dumps")
         return dict(rows[0])
+
+    def _name_in_rows(self, directory: str) -> str | None:
+        """For a run whose ledgers are all damaged."""
+        for table in SCHEMAS:
+            for file in self.files.names(f"{directory}/{table}"):
+                with suppress(FileNotFoundError, KeyError, IndexError, pa.ArrowException):
+                    data = pa.BufferReader(self.files.read(f"{directory}/{table}/{file}"))
+                    with suppress(OSError):  # how Arrow reports some damage
+                        name = pq.ParquetFile(data).read(["run"])["run"][0].as_py()
+                        if isinstance(name, str) and layout.run_directory(name) == directory:
+                            return name
+        return None
 
     def _directories(self, run: str | None) -> list[str]:
         if run is not None:
