@@ -53,7 +53,12 @@ demo: setup
 demo-xla: setup-xla
 	PJRT_DEVICE=CPU $(XLA_BIN)/python examples/demo.py --xla
 
-bench: setup setup-xla
+# The tools that the benchmarks compare with, kept out of the environment.
+build/peers: requirements/peers.txt | .venv/.packages
+	rm -rf $@
+	$(BIN)/pip install $(QUIET) --no-deps --target $@ -r $<
+
+bench: setup setup-xla build/peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # An old generator on purpose: its stubs load on every protobuf from 4.25 on.

@@ -16,7 +16,7 @@ using std::size_t;
 using std::uint16_t;
 using std::uint32_t;
 
-constexpr size_t kBlock = 4096;
+constexpr size_t kBlock = 4096, kPrefetch = 4096;
 constexpr size_t kFloats = VECTOR_BYTES / 4, kDoubles = VECTOR_BYTES / 8;
 constexpr double kInfinity = __builtin_inf();
 
@@ -140,17 +140,46 @@ struct ExactSums {
     add(widen(half[0]), 0);
     add(widen(half[1]), 1);
   }
+  Doubles sum() const { return sums[0] + sums[1]; }
+  Doubles square() const { return squares[0] + squares[1]; }
+
+  // The sum of squares must be within a factor kRange of 1, and the variance kSpread of their mean.
+  static constexpr double kRange = 0x1p900, kSpread = 0x1p-12;
+};
+
+// Sums in floats, at twice the speed. For the 16-bit formats, whose values and squares floats hold
+// exactly, so that one block's rounding is far below the format's own.
+struct FloatSums {
+  Floats sums = {}, squares = {};
+
+  void add(Floats x) {
+    sums += x;
+    squares += x * x;
+  }
+  static Doubles widened(Floats x) {
+    ExactSums exact;
+    exact.add(x);
+    return exact.sum();
+  }
+  Doubles sum() const { return widened(sums); }
+  Doubles square() const { return widened(squares); }
+
+  static constexpr double kRange = 0x1p80, kSpread = 0.25;
 };
 
 // The common case: all values finite, of moderate size, and not crowded far from zero. Returns
 // false, with `out` unset, for any other block. `n` is a multiple of 2 * kFloats.
-template <class Format>
+template <class Sums, class Format>
 bool plain_block(Format read, const typename Format::Element* p, size_t n, Moments& out) {
   using V = decltype(read(p));
   V low[2] = {read(p), read(p)}, high[2] = {low[0], low[0]};
   decltype(V{} == V{}) zeros[2] = {};
-  ExactSums total[2];
+  Sums total[2];
   for (size_t i = 0; i < n; i += 2 * kLanes<V>) {
+    // The pause at the end of each block would otherwise let the hardware's prefetcher run dry.
+    for (size_t line = 0; line < 2 * kLanes<V> * sizeof *p; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(p + i) + kPrefetch + line);
+    }
     for (size_t j = 0; j < 2; ++j) {
       const V x = read(p + i + j * kLanes<V>);
       low[j] = kMin(low[j], x);
@@ -160,12 +189,11 @@ bool plain_block(Format read, const typename Format::Element* p, size_t n, Momen
     }
   }
   const auto& [a, b] = total;
-  const double sum = fold(a.sums[0] + a.sums[1] + b.sums[0] + b.sums[1], kAdd);
-  const double squares = fold(a.squares[0] + a.squares[1] + b.squares[0] + b.squares[1], kAdd);
-  if (!(squares < 0x1p900)) return false;
+  const double sum = fold(a.sum() + b.sum(), kAdd), squares = fold(a.square() + b.square(), kAdd);
+  if (!(squares < Sums::kRange)) return false;
   const double min = fold(kMin(low[0], low[1]), kMin), max = fold(kMax(high[0], high[1]), kMax);
   const double mean = min == max ? min : sum / n, m2 = min == max ? 0 : squares - sum * mean;
-  if (min != max && (squares < 0x1p-900 || m2 < squares * 0x1p-12)) return false;
+  if (min != max && (squares < 1 / Sums::kRange || m2 < squares * Sums::kSpread)) return false;
   out = {std::int64_t(n), 0, 0, fold(zeros[0] + zeros[1], kAdd), min, max, mean, m2};
   return true;
 }
@@ -250,11 +278,17 @@ uint32_t checksum_of(const Element* data, size_t begin, size_t end) {
 void SCAN(const void* data, size_t begin, size_t end, Dtype dtype, bool checksum, Moments& into) {
   const auto scan = [&](auto read) {
     const auto* p = static_cast<const typename decltype(read)::Element*>(data);
+    [[maybe_unused]] bool exact = false;
     while (begin < end) {
       const size_t whole = kMin(kBlock, (end - begin) / (2 * kFloats) * (2 * kFloats));
       const size_t n = whole ? whole : end - begin;
       Moments block;
-      if (!whole || !plain_block(read, p + begin, n, block)) {
+      bool done = false;
+      if constexpr (sizeof *p == 2 && sizeof read(p)[0] == 4) {
+        done = whole && !exact && plain_block<FloatSums>(read, p + begin, n, block);
+        exact = !done;  // the next block is most likely like this one
+      }
+      if (!done && !(whole && plain_block<ExactSums>(read, p + begin, n, block))) {
         block = careful_block(read, p + begin, n);
       }
       if (checksum) block.checksum = checksum_of(p, begin, begin + n);

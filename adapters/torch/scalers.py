@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from debug_agent.adapters.core.notes import store_note
+from debug_agent.adapters.core.recorder import Stamp
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.protos.faults import GRAD_SCALE
 
@@ -28,7 +29,8 @@ class Scalers:
             self._after(optimizer)
             return result
 
-        self._step = GradScaler.step = step  # type: ignore[method-assign, assignment]
+        self._step: object = step
+        GradScaler.step = step  # type: ignore[method-assign, assignment]
 
     def optimizer_called(self, optimizer: Optimizer) -> None:
         """A fused optimizer is always called, and is told on the device whether to do nothing."""
@@ -54,6 +56,6 @@ class Scalers:
                 self._skipped(self._runtime.recorder.stamp())
                 self._runtime.signal("optimizer", optimizer)
 
-    def _skipped(self, stamp: Any) -> None:
+    def _skipped(self, stamp: Stamp) -> None:
         message = "GradScaler found a gradient that is not finite, and skipped the step"
         self._runtime.recorder.event("skipped", message, cause="GradScaler", stamp=stamp)

@@ -59,7 +59,7 @@ class Export:
         for rank in self.store.query(sql, run=self.run)["rank"].to_pylist():
             progress(f"rank {rank}: reading")
             condition = f"{self.condition} AND rank = {rank}"
-            points = iter(
+            points: Iterator[tuple[int, float, str, float]] = iter(
                 heapq.merge(self._notes(condition), self._statistics(condition), key=_step)
             )
             if (first := next(points, None)) is not None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from debug_agent.agent.cli.agents import _addresses, ask
+from debug_agent.agent.cli.agents import ask, local_addresses
 from debug_agent.agent.errors import AgentError
 from debug_agent.protos.address import Address
 
@@ -70,7 +70,7 @@ class Follower:
 
 def followers(path: Path) -> list[Follower]:
     found = {}
-    for address in _addresses(own_too=True):
+    for address in local_addresses(own_too=True):
         with suppress(AgentError, OSError):
             status = ask(address)
             if status and is_on_this_host(status) and path.samefile(status.config_path):

@@ -102,7 +102,7 @@ def find_nodes(url: str | None, run: str | None) -> tuple[str, list["wire.Status
 
 def refresh(url: str) -> None:
     """Asks the agents that write to a store to commit. A store can be read without them."""
-    for address in _addresses(own_too=True):
+    for address in local_addresses(own_too=True):
         try:
             if (status := ask(address)) and status.store == resolve(url, Path.cwd()):
                 ask(address, commit=True)
@@ -110,13 +110,13 @@ def refresh(url: str) -> None:
             continue
 
 
-def _addresses(*, own_too: bool) -> list[Address]:
+def local_addresses(*, own_too: bool) -> list[Address]:
     private = [Address.parse(f"unix:{path}") for path in socket_directory().glob("run-*.sock")]
     return [Address.from_environment(), *private] if own_too else private
 
 
 def _private_agents() -> Iterator["wire.Status"]:
-    for address in _addresses(own_too=False):
+    for address in local_addresses(own_too=False):
         try:
             if (status := ask(address)) is not None:
                 yield status

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from debug_agent.agent.config.lines import _keys, _statements
+from debug_agent.agent.config.lines import keys_of, statements
 from debug_agent.agent.errors import ConfigError
 
 Keys = Mapping[str, str | int | Sequence[str]]
@@ -45,8 +45,8 @@ def _by_lines(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
     own: set[int] = set()
     table: tuple[str, ...] = ()
     header = None
-    for line, statement in _statements(unix("".join(lines))):
-        if not (paths := list(_keys(tomllib.loads(statement)))):
+    for line, statement in statements(unix("".join(lines))):
+        if not (paths := list(keys_of(tomllib.loads(statement)))):
             continue
         if is_header := statement.lstrip().startswith("["):
             table = paths[-1]

@@ -23,8 +23,8 @@ class KeyLines:
     def __init__(self, text: str) -> None:
         self._lines: dict[Key, int] = {}
         table: Key = ()
-        for line, statement in _statements(text):
-            keys = list(_keys(tomllib.loads(statement)))
+        for line, statement in statements(text):
+            keys = list(keys_of(tomllib.loads(statement)))
             is_header = statement.lstrip().startswith("[")
             for key in keys:
                 self._lines.setdefault(key if is_header else table + key, line)
@@ -37,7 +37,7 @@ class KeyLines:
         return next((self._lines[key] for key in around if key in self._lines), 1)
 
 
-def _statements(text: str) -> Iterator[tuple[int, str]]:
+def statements(text: str) -> Iterator[tuple[int, str]]:
     text += "\n"
     start = depth = 0
     line = 1
@@ -49,8 +49,8 @@ def _statements(text: str) -> Iterator[tuple[int, str]]:
             start, line = token.end(), line + statement.count("\n")
 
 
-def _keys(value: object, above: Key = ()) -> Iterator[Key]:
+def keys_of(value: object, above: Key = ()) -> Iterator[Key]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield (*above, name)
-            yield from _keys(inner, (*above, name))
+            yield from keys_of(inner, (*above, name))

@@ -26,7 +26,7 @@ def _fault(run: Run, firing: Row) -> Row:
     details, site = firing["details"], firing["site"]
     place = firing["attempt"], firing["step"], firing["rank"]
     dumps = run.dumps_near(*place, [site]) if site else []
-    return details | {
+    return dict(details) | {
         **{key: firing[key] for key in ("step", "rank", "site", "attempt", "seq", "message")},
         "kind": details.get("when"),
         "phase": details.get("phase"),
