@@ -42,6 +42,15 @@ class Store(Section):
     compact: bool = True
     keep_replaced: Duration = 120.0
 
+    @field_validator("url", "spool")
+    @classmethod
+    def _can_be_a_path(cls, place: str) -> str:
+        if "\0" in place:
+            raise ValueError("it holds a NUL character; remove it")
+        if re.search("://+$", place):
+            raise ValueError('it names no place; write one such as "s3://bucket/runs"')
+        return place
+
     @field_validator("url")
     @classmethod
     def _holds_no_secret(cls, url: str) -> str:

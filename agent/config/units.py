@@ -32,7 +32,8 @@ class SourceLines(NamedTuple):
     lines: Span
 
     def __str__(self) -> str:
-        return self.file if self.lines == (0, None) else f"{self.file}:{self.lines}"
+        whole = self.lines == (0, None) and ":" not in self.file
+        return self.file if whole else f"{self.file}:{self.lines}"
 
 
 def parse_size(value: object) -> int:
@@ -81,7 +82,7 @@ def format_ranges(spans: tuple[Span, ...]) -> str:
 def parse_source(text: str) -> SourceLines:
     file, colon, lines = text.rpartition(":")
     file, span = (file, _span(lines)) if colon else (text, Span(0, None))
-    if not (file := file.strip().removeprefix("./").lstrip("/")):
+    if not (file := re.sub(r"^(?:\s|\.?/)+", "", file).rstrip()):
         raise ValueError(f'{text!r} names no file; write "model.py" or "model.py:40-80"')
     return SourceLines(file, span)
 

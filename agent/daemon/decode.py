@@ -25,6 +25,8 @@ _OBJECT_BYTES = 64
 _ROUGH_BYTES = 64 << 10
 """Up to this, a column is sized by its longest value."""
 KINDS = {name: STAMP | columns for name, columns in TABLES.items()}
+_NEVER_NULL = ("step", "seq", "subject", "summary")
+"""In the tables that describe tensors, whose readers order and group by them."""
 
 
 class BadMessage(ValueError):
@@ -99,6 +101,8 @@ def _decode_table(table: wire.Table) -> Rows:
     columns, size = {}, 0
     for name, kind in KINDS[table.name].items():
         cells = _decode_column(given[name], kind, rows) if name in given else _absent(kind, rows)
+        if cells.nulls and name in _NEVER_NULL and "subject" in KINDS[table.name]:
+            raise BadMessage(f"every row of the table {table.name} must have a {name}")
         columns[name] = cells
         size += cells.values.nbytes + _OBJECT_BYTES * (len(cells.nulls) + len(cells.distinct) + 4)
         if kind in (Kind.TEXT, Kind.SUBJECT):

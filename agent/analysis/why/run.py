@@ -22,7 +22,7 @@ class Run:
     def sites(self) -> dict[str, Row]:
         sql = """
             SELECT site, arg_max(type, time) AS type, arg_max(source, time) AS source
-            FROM sites GROUP BY site
+            FROM sites WHERE site IS NOT NULL GROUP BY site
         """
         return {row["site"]: row for row in self.rows(sql)}
 
