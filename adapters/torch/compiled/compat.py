@@ -187,6 +187,7 @@ def compiled_unseen() -> list[CodeType]:
         if any(
             _SEEN not in code_context.get_context(entry.code)
             for entry in eval_frame._debug_get_cache_entry_list(code)
+            if entry.code is not None  # else what it was compiled for has been collected
         )
     ]
 
