@@ -1,5 +1,6 @@
 """Edits, `[compile] arm`, attaching late, and what `status` says when a tap is impossible."""
 
+import gc
 import sys
 from collections import OrderedDict
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 from debug_agent import adapters
 from debug_agent.agent.analysis.why import why
@@ -129,6 +131,18 @@ def test_b9_attach_after_the_model_was_compiled_and_has_run(watch, prepare):
     trainer.step()
     assert fired(watch) == [(0, "blocks.0.up", "output"), (0, "gate", "output")]
     assert "compiled before attach()" in watch.status()["frameworks"]["torch"]
+
+
+def test_b9_attach_after_a_compiled_model_has_been_collected(watch):
+    def call(kind, x):
+        return x * kind.factor
+
+    whole(call)(type("Passing", (), {"factor": 2}), batch())
+    gc.collect()
+    assert [entry.code for entry in _debug_get_cache_entry_list(call.__code__)] == [None]
+    watch(stats("gate"), model := Net(1))
+    whole(model)(batch())
+    assert fired(watch) == [(0, "gate", "output")]
 
 
 def test_b9_status_says_what_to_do_if_recompiling_is_forbidden(watch):
