@@ -36,10 +36,11 @@ def running(command: Sequence[str | Path]) -> Iterator[subprocess.Popen[bytes]]:
             process.terminate()
 
 
-def wait(process: subprocess.Popen[bytes], condition: Callable[[], object]) -> None:
+def wait(condition: Callable[[], object], *processes: subprocess.Popen[bytes]) -> None:
     while not condition():
-        if process.poll() is not None:
-            sys.exit(f"{process.args!r} ended early, with exit code {process.returncode}")
+        for process in processes:
+            if process.poll() is not None:
+                sys.exit(f"{process.args!r} ended early, with exit code {process.returncode}")
         time.sleep(0.5)
 
 
@@ -63,12 +64,12 @@ def demonstrate(directory: Path, options: argparse.Namespace) -> None:
         )
 
     with running([COMMAND, "start", "--config", config]) as agent:
-        wait(agent, lambda: not subprocess.run([COMMAND, "status"], capture_output=True).returncode)
+        wait(lambda: not subprocess.run([COMMAND, "status"], capture_output=True).returncode, agent)
         with running([sys.executable, *launcher, *training]) as run:
-            wait(run, lambda: on_every_rank("notes", "WHERE step >= 2"))
+            wait(lambda: on_every_rank("notes", "WHERE step >= 2"), run, agent)
             print(f"\nThe run goes on. Adding this to {config.name}:\n{EDIT}", flush=True)
             config.write_text(config.read_text() + EDIT)
-            wait(run, lambda: on_every_rank("stats", "GROUP BY rank HAVING count(*) >= 8"))
+            wait(lambda: on_every_rank("stats", "GROUP BY rank HAVING count(*) >= 8"), run, agent)
             done.touch()
             if run.wait():
                 sys.exit("the training run failed")

@@ -79,6 +79,7 @@ def main() -> None:
         if finished:
             break
     if distributed:
+        torch.distributed.barrier()
         torch.distributed.destroy_process_group()
 
 

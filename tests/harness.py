@@ -158,7 +158,11 @@ class Agent:
     def execute(self, command, code=0, env=None, **popen):
         """Runs a command to its end, and checks its exit code unless `code` is None."""
         child = self.spawn(command, env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **popen)
-        out, err = child.communicate(timeout=3 * PATIENCE)
+        try:
+            out, err = child.communicate(timeout=3 * PATIENCE)
+        except subprocess.TimeoutExpired as error:
+            error.add_note(f"so far:\n{error.stdout!r}\n{error.stderr!r}")
+            raise
         assert code in (None, child.returncode), f"exit {child.returncode}\n{out}\n{err}"
         return subprocess.CompletedProcess(command, child.returncode, out, err)
 

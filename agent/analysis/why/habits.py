@@ -10,7 +10,7 @@ MIN_RECOMPILES = 3
 SLOW_RANKS = f"""
     WITH sites AS (
         SELECT rank, site, approx_quantile(duration_ns, 0.5) AS usual FROM spans
-        GROUP BY rank, site HAVING max(step) - min(step) + 1 >= {MIN_STEPS}
+        GROUP BY rank, site HAVING count(DISTINCT step) >= {MIN_STEPS}
     ), compared AS (
         SELECT *, quantile_disc(usual, 0.5) OVER (PARTITION BY site) AS others FROM sites
     )

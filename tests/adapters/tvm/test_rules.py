@@ -68,6 +68,6 @@ def test_stop_comes_out_of_the_vm_as_itself(watch, build, site):
 def test_an_interrupt_that_lands_in_a_gate_stays_an_interrupt(watch, monkeypatch):
     watch("")
     vm = with_taps()
-    monkeypatch.setattr(Gates, "enter", lambda *_: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Gates, "enter", lambda *_: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         vm["forward"](*tensors(X))
