@@ -1,16 +1,15 @@
 """What taps cost in a graph that Inductor compiled, with their gates shut and open."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from benchmarks.measure import QUICK, compare, watching
+from benchmarks.measure import QUICK, compare, ready, watching
 from debug_agent import adapters
 
-OFF, ON = "every module armed, taps off", "statistics of every output and gradient"
+TAPPED = "a tap on every output and gradient"
 STATISTICS = '[probe.all]\nmatch = "**"\ntensors = ["output", "grad"]'
 
 
@@ -43,24 +42,24 @@ def main() -> None:
         step(tapped, tapped_loss)
         rows = len(watch.stats())
 
-        @contextmanager
-        def variant(config: str | None) -> Iterator[Callable[[], None]]:
-            if config is None:
-                adapters.detach()
-                yield partial(step, plain, plain_loss)
-            else:
-                watch(config, tapped)
-                yield partial(step, tapped, tapped_loss)
-
-        with torch.compiler.set_stance("fail_on_recompile"):
-            configs = {"not attached": None, OFF: "", ON: STATISTICS}
-            compare(
-                f"GPT-2 under Inductor, 2x128 tokens, forward and backward, {rows} tensors",
-                {name: partial(variant, config) for name, config in configs.items()},
-                rounds=12,
-                calls=2,
-                targets={OFF: 1.03, ON: 1.10},
-            )
+        steps = {
+            "no taps": partial(step, plain, plain_loss),
+            TAPPED: partial(step, tapped, tapped_loss),
+        }
+        title = f"GPT-2 under Inductor, 2x128 tokens, forward and backward, {rows} tensors"
+        for state, config, target in ("off", "", 1.03), ("statistics", STATISTICS, 1.10):
+            watch.edit(config)
+            with torch.compiler.set_stance("fail_on_recompile"):
+                step(tapped, tapped_loss)
+                compare(
+                    f"{title}: {state}",
+                    ready(steps),
+                    rounds=50,
+                    calls=1,
+                    warm_up=None,
+                    targets={TAPPED: target},
+                )
+        assert len(watch.stats()) > 2 * rows > 0
 
 
 if __name__ == "__main__":

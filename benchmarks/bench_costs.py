@@ -1,5 +1,6 @@
 """Single costs: the kernel, a dump, attaching, and an edit's way to the ranks."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -46,15 +47,20 @@ def dump(watch: Watch) -> None:
     watch('[probe.p]\nmatch = "x"\nactions = "dump"\n[store]\nmax_bytes = "1GB"')
     variants = {"one copy": lambda: nullcontext(x.clone), "a dump": dumping}
     title = "Time on the training thread, for 64 MiB"
-    compare(title, variants, rounds=25, calls=1, warm_up=0, targets={"a dump": 1.5})
+    compare(title, variants, rounds=25, calls=1, warm_up=None, targets={"a dump": 1.5})
 
 
 def attaching() -> None:
+    # An installed package has its bytecode; a checkout gets it on the first import.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+
     def run(statement: str) -> list[float]:
-        printed = subprocess.check_output([sys.executable, "-c", START.format(statement)])
+        command = [sys.executable, "-c", START.format(statement)]
+        printed = subprocess.check_output(command, env=environment)
         return [float(number) for number in printed.split()]
 
     attach = "from debug_agent import adapters; adapters.attach(required=True)"
+    run(attach)
     rounds = [(run("import grpc"), run(attach)) for _ in range(9)]
     ratios = sorted(ours[0] / theirs[0] for theirs, ours in rounds)
     megabytes = statistics.median(ours[1] for _, ours in rounds) / 1e6

@@ -1,7 +1,6 @@
 """One agent takes 64 simulated ranks: its rate, its CPU time and its memory."""
 
 import asyncio
-import os
 import statistics
 import tempfile
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from benchmarks.measure import QUICK, judge
+from benchmarks.measure import QUICK, cpu_seconds, judge
 from debug_agent.adapters.core.clock import Moment
 from debug_agent.adapters.core.rows import Subject, encode_tables
 from debug_agent.protos import wire_pb2 as wire
@@ -110,11 +109,6 @@ def field(number: int, message: bytes) -> bytes:
 
 def megabytes(pid: int, field: str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024e-6
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
 async def measure(agent: Agent) -> None:

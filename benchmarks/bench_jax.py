@@ -1,21 +1,35 @@
-"""JAX: taps on a transformer's forward and backward pass, one tap alone, and dispatch."""
+"""JAX: taps on a Flax transformer's forward and backward pass, one tap alone, and dispatch.
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+One config serves all variants, so that they can take turns call by call: it probes the sites whose
+names begin with `on`.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.measure import QUICK, Variant, compare, judge, watching
+from benchmarks.measure import (
+    QUICK,
+    Step,
+    agent_seconds,
+    compare,
+    judge,
+    ready,
+    report_share,
+    watching,
+)
 from debug_agent import adapters
+from debug_agent.adapters.core.session import session
 from debug_agent.adapters.jax import instrument
 from tests.harness import Watch
 
-LAYERS, WIDTH, HEADS, BATCH, LENGTH = (1, 32, 2, 2, 8) if QUICK else (6, 256, 4, 4, 128)
+LAYERS, WIDTH, HEADS, BATCH, LENGTH = (1, 32, 2, 2, 8) if QUICK else (6, 256, 4, 2, 128)
 TAPS = 1000
-STATS = '[probe.all]\nmatch = "**"\ntensors = ["output", "grad"]'
+CONFIG = '[probe.p]\nmatch = ["on", "on.**"]\ntensors = ["output", "grad"]'
 
 Mark = Callable[[jax.Array, str], jax.Array]
 
@@ -41,123 +55,126 @@ def reported(x: jax.Array) -> jax.Array:
 reported.defvjp(lambda x: (reported(x), None), lambda _, gradient: (reported(gradient),))
 
 
-def transformer(mark: Mark) -> Callable[..., Any]:
-    """Each layer's attention, feed-forward block and output are marked."""
+class FeedForward(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(x)))
 
-    def attend(x: jax.Array, qkv: jax.Array, out: jax.Array) -> jax.Array:
-        heads = (jax.nn.standardize(x) @ qkv).reshape(BATCH, LENGTH, 3 * HEADS, -1)
-        mixed = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-        return mixed.reshape(x.shape) @ out
 
-    def loss(layers: list[list[jax.Array]], x: jax.Array) -> jax.Array:
-        for number, (qkv, out, up, down) in enumerate(layers):
-            with jax.named_scope(f"layer{number}"):
-                with jax.named_scope("attention"):
-                    attended = mark(attend(x, qkv, out), f"{number}.attention")
-                x = x + attended
-                with jax.named_scope("mlp"):
-                    fed = mark(jax.nn.gelu(jax.nn.standardize(x) @ up) @ down, f"{number}.mlp")
-                x = mark(x + fed, str(number))
-        return jnp.mean(x**2)
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x += nn.MultiHeadAttention(HEADS)(nn.LayerNorm()(x), mask=nn.make_causal_mask(x[..., 0]))
+        return x + FeedForward()(nn.LayerNorm()(x))
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for _ in range(LAYERS):
+            x = Block()(x)
+        return x
+
+
+def gradient_of(name: str, mark: Mark = unmarked, marked: Any = nn.Module) -> Callable[..., Any]:
+    """`mark` is given the output of each module of the classes `marked`."""
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        output, module = method(*args, **kwargs), context.module
+        wanted = isinstance(module, marked) and context.method_name == "__call__"
+        return mark(output, ".".join((name, *module.path))) if wanted else output
+
+    def loss(weights: Any, x: jax.Array) -> jax.Array:
+        with nn.intercept_methods(intercept):
+            return jnp.mean(Transformer(name=name).apply(weights, x) ** 2)
 
     return jax.value_and_grad(loss)
 
 
-def under(watch: Watch, config: str, function: Callable[..., Any], *args: Any) -> Variant:
-    """One attachment serves all variants, so that nothing is compiled twice."""
+def stepping(function: Callable[..., Any], *args: Any) -> Step:
+    """A step lasts until our background thread has turned its readings into rows."""
 
-    @contextmanager
-    def variant() -> Iterator[Callable[[], object]]:
-        watch.edit(config)
+    def step() -> None:
+        jax.block_until_ready(function(*args))
         adapters.step()
+        session.runtime.reader.drain(60)
 
-        def step() -> None:
-            jax.block_until_ready(function(*args))
-            adapters.step()
-
-        yield step
-        adapters.flush()
-
-    return variant
+    step()
+    return step
 
 
 def training(watch: Watch) -> None:
-    chance = np.random.default_rng(0)
-
-    def normal(*shape: int) -> jax.Array:
-        return jnp.asarray(chance.normal(0, shape[-2] ** -0.5, shape), jnp.float32)
-
-    shapes = (WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)
-    args = [[normal(*s) for s in shapes] for _ in range(LAYERS)], normal(BATCH, LENGTH, WIDTH)
-    tapped, scoped = (
-        jax.jit(transformer(adapters.inspect)),
-        jax.jit(instrument(transformer(unmarked))),
-    )
-    variants = {
-        "no taps": ("", jax.jit(transformer(unmarked))),
-        "inspect, off": ("", tapped),
-        "inspect, statistics": (STATS, tapped),
-        "instrument, off": ("", scoped),
-        "instrument, statistics": (STATS, scoped),
-        "jax.debug.callback, statistics": ("", jax.jit(transformer(lambda x, _: reported(x)))),
+    x = jax.random.normal(jax.random.key(0), (BATCH, LENGTH, WIDTH))
+    weights = Transformer().init(jax.random.key(1), x)
+    few = (Block, nn.MultiHeadAttention, FeedForward)
+    ours, theirs = "every module, statistics", "every module, jax.debug.callback"
+    functions = {
+        "no taps": gradient_of("off"),
+        "3 inspects a layer, off": gradient_of("off", adapters.inspect, few),
+        "3 inspects a layer, statistics": gradient_of("on", adapters.inspect, few),
+        "3 a layer, jax.debug.callback": gradient_of("off", lambda x, _: reported(x), few),
+        "every module, off": instrument(gradient_of("off")),
+        ours: instrument(gradient_of("on")),
+        theirs: gradient_of("off", lambda x, _: reported(x)),
     }
-    compare(
-        f"JAX: forward and backward of {LAYERS} layers, {3 * LAYERS} sites with their gradients",
-        {name: under(watch, *variant, *args) for name, variant in variants.items()},
-        rounds=12,
-        calls=2,
-        targets={name: 1.02 if "off" in name else 1.05 for name in list(variants)[1:5]},
-    )
+    steps, rows = {}, {}
+    for name, function in functions.items():
+        (before,) = watch.values("SELECT count(*) FROM stats")
+        steps[name] = stepping(jax.jit(function), weights, x)
+        rows[name] = watch.values("SELECT count(*) FROM stats")[0] - before
+        assert bool(rows[name]) == name.endswith("statistics"), rows
+    targets = {name: 1.02 for name in steps if name.endswith("off")}
+    targets |= {name: 1.05 for name in steps if rows[name]}
+    title = f"Flax: {LAYERS} layers of width {WIDTH}, batch {BATCH}x{LENGTH}, forward and backward"
+    results = compare(title, ready(steps), rounds=120, calls=1, warm_up=None, targets=targets)
+    print(f"  tensors recorded in a step: {' and '.join(map(str, filter(None, rows.values())))}")
+    report_share(results, ours, [theirs], agent_seconds(watch, steps[ours]))
 
 
-def one_tap(watch: Watch) -> None:
-    def loop(mark: Mark) -> Any:
-        return jax.jit(lambda x: jax.lax.fori_loop(0, TAPS, lambda _, x: mark(x + 1, "tiny"), x))
+def one_tap() -> None:
+    def loop(mark: Mark, name: str = "off") -> Step:
+        function = jax.jit(
+            lambda x: jax.lax.fori_loop(0, TAPS, lambda _, x: mark(x + 1, f"{name}.tiny"), x)
+        )
+        return stepping(function, jnp.zeros(4))
 
     def called_back(x: jax.Array, _name: str) -> jax.Array:
         jax.debug.callback(lambda _: None, x)
         return x
 
-    x, tapped = jnp.zeros(4), loop(adapters.inspect)
-    results = compare(
-        f"JAX: a loop of {TAPS} taps on four numbers",
-        {
-            "jax.debug.callback that does nothing": under(watch, "", loop(called_back), x),
-            "tap, off": under(watch, "", tapped, x),
-            "tap, statistics": under(watch, STATS, tapped, x),
-        },
-        rounds=8,
-        calls=1,
-    )
-    for name in ("tap, off", "tap, statistics"):
+    steps = {
+        "jax.debug.callback that does nothing": loop(called_back),
+        "tap, off": loop(adapters.inspect),
+        "tap, statistics": loop(adapters.inspect, "on"),
+    }
+    title = f"JAX: a loop of {TAPS} taps on four numbers"
+    results = compare(title, ready(steps), rounds=30, calls=1)
+    for name in list(steps)[1:]:
         cost, times = results[name].seconds / TAPS * 1e6, 1 / results[name].ratio
         print(f"  {name}: {cost:.2f} us, {times:.0f} times less  {judge(times >= 30, '30 times')}")
 
 
-def dispatch(watch: Watch) -> None:
-    def repeated(mark: Mark) -> Callable[[jax.Array], jax.Array]:
-        function = jax.jit(lambda x: mark(x + 1, "tiny"))
+def dispatch() -> None:
+    def repeated(mark: Mark) -> Step:
+        function = jax.jit(lambda x: mark(x + 1, "off.tiny"))
 
         def run(x: jax.Array) -> jax.Array:
             for _ in range(TAPS):
                 x = function(x)
             return x
 
-        return run
+        return stepping(run, jnp.zeros(4))
 
-    marks: dict[str, Mark] = {"no tap": unmarked, "tap, off": adapters.inspect}
-    compare(
-        f"JAX: {TAPS} calls of a tiny jitted function",
-        {name: under(watch, "", repeated(mark), jnp.zeros(4)) for name, mark in marks.items()},
-        rounds=10,
-    )
+    steps = {"no tap": repeated(unmarked), "tap, off": repeated(adapters.inspect)}
+    compare(f"JAX: {TAPS} calls of a tiny jitted function", ready(steps), rounds=30)
 
 
 def main() -> None:
     with watching() as watch:
-        watch()
-        for benchmark in (training, one_tap, dispatch):
-            benchmark(watch)
+        watch(CONFIG)
+        training(watch)
+        one_tap()
+        dispatch()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Statistics on every module's output and gradient: ours, msprobe's and nvdlfw-inspect's.
+"""Statistics on every module's output and gradient: ours, and those of four other ways.
 
 Each module in `peers` says how that tool's work differs from ours. All share one process, and so
 one bare baseline: at level L0 msprobe leaves torch's operators and its call path alone, which is
@@ -6,22 +6,20 @@ checked, and its hooks go on a copy of the model.
 """
 
 import gc
-import time
 import warnings
-from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 import torch._dynamo  # wraps torch.manual_seed, which must not be taken for a peer's doing
 
 from benchmarks import workloads
-from benchmarks.bench_eager import HOOKS, OURS, STATISTICS, attached, bare, hand_written_hooks
-from benchmarks.measure import Result, Variant, compare, judge, watching
+from benchmarks.bench_eager import OURS, STATISTICS, attached
+from benchmarks.measure import Variant, agent_seconds, compare, report_share, watching
+from benchmarks.peers.with_hooks import hand_written_hooks, underflow_overflow
 from debug_agent import adapters
-from tests.harness import Watch
 
-MSPROBE, NVDLFW = "msprobe", "nvdlfw-inspect"
-TARGET = 0.2
+HOOKS, MSPROBE, NVDLFW = "hand-written hooks", "msprobe", "nvdlfw-inspect"
 LEAST_COVERAGE = 0.75
 """A peer that records fewer of our tensors than this is not doing the same work."""
 
@@ -29,35 +27,6 @@ LEAST_COVERAGE = 0.75
 def torchs_functions() -> dict[tuple[object, str], object]:
     owners = torch, torch.Tensor, torch.nn.functional, torch.nn.Module, torch.autograd
     return {(o, name): f for o in owners for name, f in list(vars(o).items()) if callable(f)}
-
-
-def our_tensors(watch: Watch, work: workloads.Workload) -> int:
-    """How many we record in a step."""
-    watch(STATISTICS, work.model)
-    work.step()
-    (count,) = watch.values("SELECT count(*) FROM stats")
-    adapters.detach()
-    return count
-
-
-def rounds_within(seconds: float, variants: Mapping[str, Variant], calls: int) -> int:
-    """Also gets every variant past its first step."""
-    began = time.perf_counter()
-    for variant in variants.values():
-        with variant() as step:
-            step()
-    return max(int(seconds / ((time.perf_counter() - began) * (calls + 1))), 3)
-
-
-def report(results: Mapping[str, Result]) -> None:
-    ours = results[OURS]
-    best = min((HOOKS, MSPROBE, NVDLFW), key=lambda name: results[name].ratio)
-    share, low, high = (
-        (ratio - 1) / (results[best].ratio - 1) for ratio in (ours.ratio, ours.low, ours.high)
-    )
-    verdict = judge(ours.ratio - 1 <= TARGET * (results[best].ratio - 1), f"at most {TARGET}")
-    print(f"  our added time is {share:.2f} ({low:.2f} to {high:.2f}) of the best peer's", end="")
-    print(f" ({best}); {verdict}", flush=True)
 
 
 def main() -> None:
@@ -68,19 +37,25 @@ def main() -> None:
 
     msprobe, nvdlfw = Msprobe(), Nvdlfw()
 
-    def measure(build: Callable[[], workloads.Workload], seconds: float, calls: int) -> None:
-        work, recorded = build(), {MSPROBE: [], NVDLFW: []}
+    def measure(work: workloads.Workload, rounds: int, calls: int) -> None:
+        recorded: dict[str, list[int]] = {MSPROBE: [], NVDLFW: []}
         variants: dict[str, Variant] = {
-            "bare": partial(bare, work.step),
-            OURS: partial(attached, watch, STATISTICS, work.model, work.step),
+            "bare": partial(nullcontext, work.step),
+            OURS: partial(attached, watch, STATISTICS, work),
             HOOKS: partial(hand_written_hooks, work),
-            MSPROBE: partial(msprobe.watching, build(), recorded[MSPROBE]),
+            MSPROBE: partial(msprobe.watching, work.twin(), recorded[MSPROBE]),
             NVDLFW: partial(nvdlfw.watching, work, recorded[NVDLFW]),
+            "DebugUnderflowOverflow (no gradients)": partial(underflow_overflow, work),
         }
-        rounds = rounds_within(seconds, variants, calls)
+        work.step()
         gc.freeze()  # or whoever triggers a collection pays for everyone's imports
-        results = compare(work.title, variants, rounds=rounds, calls=calls)
-        ours = our_tensors(watch, work)
+        results = compare(work.title, variants, rounds=rounds, calls=calls, warm_up=work.rehearse)
+
+        watch(STATISTICS, work.model)
+        work.step()
+        (ours,) = watch.values("SELECT count(*) FROM stats")
+        agent = agent_seconds(watch, work.step)
+        adapters.detach()
         for name, counts in recorded.items():
             assert len(counts) > calls and min(counts) >= LEAST_COVERAGE * ours > 0, (name, counts)
         theirs = ", ".join(f"{name} {min(counts)}" for name, counts in recorded.items())
@@ -88,12 +63,12 @@ def main() -> None:
         now = torchs_functions()
         patched = [key for key, function in untouched.items() if now[key] is not function]
         assert not patched, f"the baseline is not bare: {patched}"
-        report(results)
+        report_share(results, OURS, (HOOKS, MSPROBE, NVDLFW), agent)
 
     with watching() as watch:
-        measure(workloads.distilgpt2, seconds=48, calls=1)
-        measure(workloads.resnet50, seconds=34, calls=1)
-        measure(workloads.tiny_modules, seconds=24, calls=4)
+        measure(workloads.distilgpt2(), rounds=12, calls=1)
+        measure(workloads.resnet50(), rounds=12, calls=1)
+        measure(workloads.tiny_modules(), rounds=10, calls=4)
 
 
 if __name__ == "__main__":

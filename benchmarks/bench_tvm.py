@@ -1,7 +1,5 @@
 """What taps and an instrumented VM cost a TVM model, off and on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,14 +8,14 @@ from torch import nn
 from tvm import relax
 from tvm.relax.frontend.torch import from_exported_program
 
-from benchmarks.measure import compare, watching
+from benchmarks.measure import compare, ready, watching
 from debug_agent import adapters
 from debug_agent.adapters.tvm import instrument_module, instrument_vm
 from tests.harness import Watch
 
 NOT_NOW = '[probe.later]\nmatch = "**"\nsteps = "1000000-"'
 EVERY_SITE = '[probe.all]\nmatch = "**"'
-TAPS_OFF, KERNELS_OFF = "instrument_module, taps off", "instrument_vm, kernels off"
+TAPS, KERNELS = "instrument_module", "instrument_vm"
 
 
 class Block(nn.Module):
@@ -44,34 +42,30 @@ def measure(watch: Watch, width: int, rows: int, calls: int, targets: dict[str, 
     plain, tapped = build(mod), build(instrument_module(mod))
     argument = tvm.runtime.tensor(x.numpy())
 
-    @contextmanager
-    def variant(
-        executable: tvm.runtime.Executable, config: str | None, kernels: bool = False
-    ) -> Iterator[Callable[[], object]]:
-        vm = relax.VirtualMachine(executable, tvm.cpu())
-        if config is not None:
-            watch(config)
-        yield partial((instrument_vm(vm) if kernels else vm)["main"], argument)
-        adapters.detach()
+    def machine(executable: tvm.runtime.Executable) -> relax.VirtualMachine:
+        return relax.VirtualMachine(executable, tvm.cpu())
 
-    variants = {
-        "no debug-agent": partial(variant, plain, None),
-        TAPS_OFF: partial(variant, tapped, NOT_NOW),
-        KERNELS_OFF: partial(variant, plain, NOT_NOW, kernels=True),
-        "instrument_module, stats on every module": partial(variant, tapped, EVERY_SITE),
-        "instrument_vm, stats on every kernel": partial(variant, plain, EVERY_SITE, kernels=True),
-    }
-    title = f"TVM, 6 fused MLP blocks of width {width}, {rows} rows"
-    compare(title, variants, rounds=20 if targets else 10, calls=calls, warm_up=2, targets=targets)
+    bare = machine(plain)  # made before `attach`, so that it is left alone
+    watch(NOT_NOW)
+    machines = {"bare": bare, TAPS: machine(tapped), KERNELS: instrument_vm(machine(plain))}
+    steps = {name: partial(vm["main"], argument) for name, vm in machines.items()}
+    for state, config in ("off", NOT_NOW), ("statistics at every site", EVERY_SITE):
+        watch.edit(config)
+        for step in [*steps.values()] * 2:
+            step()
+        assert bool(watch.stats()) == (config == EVERY_SITE)
+        title = f"TVM, 6 fused MLP blocks of width {width}, {rows} rows: {state}"
+        judged = targets if config == NOT_NOW else {}
+        compare(title, ready(steps), rounds=60, calls=calls, warm_up=None, targets=judged)
 
 
 def main() -> None:
     torch.manual_seed(0)
     with watching() as watch:
-        targets = {TAPS_OFF: 1.02, KERNELS_OFF: 1.02}
-        measure(watch, 384, 8, 2, targets)  # the width of a small sentence encoder
-        measure(watch, 128, 16, 5, targets)
-        measure(watch, 8, 1, 200, {})  # next to no work, which shows the fixed cost of a call
+        targets = {TAPS: 1.02, KERNELS: 1.02}
+        measure(watch, 384, 8, 1, targets)  # the width of a small sentence encoder
+        measure(watch, 128, 16, 1, targets)
+        measure(watch, 8, 1, 50, {})  # next to no work, which shows the fixed cost of a call
 
 
 if __name__ == "__main__":

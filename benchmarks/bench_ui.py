@@ -64,7 +64,7 @@ def main() -> None:
             "a site's curves": view("site", known, site="model.layers.7.mlp"),
         }
         assert known.open("a").outline
-        compare(f"views of {each * FILES:,} rows", variants, rounds=5, calls=1, warm_up=0)
+        compare(f"views of {each * FILES:,} rows", variants, rounds=5, calls=1, warm_up=None)
 
 
 main()

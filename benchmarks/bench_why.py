@@ -70,7 +70,7 @@ def main() -> None:
             "why, a tenth of the rows": lambda: nullcontext(ask(small)),
         }
         title = f"{steps * RANKS * SITES:,} rows of {RANKS} ranks"
-        results = compare(title, variants, rounds=5, calls=1, warm_up=0, targets={"why": 2})
+        results = compare(title, variants, rounds=5, calls=1, warm_up=None, targets={"why": 2})
         growth = results["why"].ratio / results["why, a tenth of the rows"].ratio
         print(f"  ten times the rows take {growth:.1f}x; {judge(growth <= 12, 'at most 12x')}")
         peak = subprocess.check_output([sys.executable, "-m", "benchmarks.bench_why", large])

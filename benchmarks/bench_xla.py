@@ -54,8 +54,8 @@ def main() -> None:
         compare(
             f"torch_xla: GPT-2, {layers} blocks of width {width}, batch 2x64, one training step",
             {name: partial(variant, config) for name, config in CONFIGS.items()},
-            rounds=5,
-            calls=2,
+            rounds=15,
+            calls=1,
             targets={STATISTICS: 1.10},
         )
 

@@ -1,18 +1,22 @@
 """Interleaved timing. Every figure is a ratio to a baseline that ran in the same round."""
 
+import operator
 import os
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from debug_agent import adapters
 from tests.harness import Agent, Watch
 
-Variant = Callable[[], AbstractContextManager[Callable[[], object]]]
+Step = Callable[[], object]
+Variant = Callable[[], AbstractContextManager[Step]]
 """Sets things up, gives the function to time, and cleans up. Only that function is timed."""
 
 QUICK = bool(os.environ.get("BENCH_QUICK"))
@@ -41,13 +45,18 @@ def watching() -> Iterator[Watch]:
             agent.close()
 
 
+def ready(steps: Mapping[str, Step]) -> dict[str, Variant]:
+    """Variants that need no setting up, and so can take turns call by call."""
+    return {name: partial(nullcontext, step) for name, step in steps.items()}
+
+
 def compare(
     title: str,
     variants: Mapping[str, Variant],
     *,
     rounds: int = 20,
     calls: int = 3,
-    warm_up: int = 1,
+    warm_up: Callable[[Step], object] | None = operator.call,
     targets: Mapping[str, float] | None = None,
 ) -> dict[str, Result]:
     """Prints each variant's time over the first one's, and whether it is within its target."""
@@ -56,8 +65,8 @@ def compare(
     for _ in range(2 if QUICK else rounds):
         for name in chance.sample(list(variants), len(variants)):
             with variants[name]() as function:
-                for _ in range(warm_up):
-                    function()
+                if warm_up:
+                    warm_up(function)
                 began = time.perf_counter()
                 for _ in range(calls):
                     function()
@@ -71,6 +80,35 @@ def compare(
         verdict = "" if target is None else judge(result.ratio <= target, f"at most {target}x")
         print(f"  {name:44}{result.seconds * 1e3:11.4g} ms{spread}  {verdict}".rstrip(), flush=True)
     return results
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def agent_seconds(watch: Watch, step: Step) -> float:
+    """The agent's processor time for each step."""
+    before, steps = cpu_seconds(watch.agent.process.pid), 0
+    deadline = time.perf_counter() + (1 if QUICK else 8)
+    while time.perf_counter() < deadline:
+        step()
+        steps += 1
+    return (cpu_seconds(watch.agent.process.pid) - before) / steps
+
+
+def report_share(
+    results: Mapping[str, Result], ours: str, peers: Iterable[str], agent: float
+) -> None:
+    """Our added time over the best peer's. The agent's counts in full, as if it had no core."""
+    best, own = min(peers, key=lambda name: results[name].ratio), results[ours]
+    extra = agent / next(iter(results.values())).seconds
+    share, low, high = (
+        (ratio - 1 + extra) / (results[best].ratio - 1) for ratio in (own.ratio, own.low, own.high)
+    )
+    print(f"  the agent takes {agent * 1e3:.2f} ms of processor time a step")
+    print(f"  with that, we add {share:.2f} ({low:.2f} to {high:.2f}) of what {best} adds", end="")
+    print(f"; {judge(share <= 0.2 and results[best].ratio > 1, 'at most 0.2')}", flush=True)
 
 
 def judge(met: bool, target: str) -> str:
