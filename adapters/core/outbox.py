@@ -1,5 +1,6 @@
 """The bounded queue between the training threads and the link. Nothing here waits for the agent."""
 
+import itertools
 import threading
 import time
 from collections import Counter, deque
@@ -59,7 +60,9 @@ class Outbox:
         self._loss_row = loss_row
         self._lock = threading.RLock()
         self._sealing = threading.RLock()
-        self._rows: deque[tuple[Row, int, Tensor | None]] = deque()
+        self._rows: deque[Row] = deque()
+        self._unusual: dict[int, tuple[int, Tensor | None]] = {}
+        """By a row's id: its size and tensor, unless they are `ROW_BYTES` and None."""
         self._parcels: dict[int, Parcel] = {}
         self._sequence = 0
         self._losses: Counter[str] = Counter()
@@ -75,7 +78,9 @@ class Outbox:
                 return False
             self.records += record
             self.used += size
-            self._rows.append((row, size, tensor))
+            if size != ROW_BYTES or tensor is not None:
+                self._unusual[id(row)] = size, tensor
+            self._rows.append(row)
         if tensor is not None or len(self._rows) == 4096:
             self.urgent.set()
         return True
@@ -94,14 +99,17 @@ class Outbox:
         with self._sealing:
             with self._lock:
                 losses, self._losses = self._losses, Counter()
-                self._rows.extend((self._loss_row(*loss), 0, None) for loss in losses.items())
+                for row in itertools.starmap(self._loss_row, losses.items()):
+                    self._unusual[id(row)] = 0, None
+                    self._rows.append(row)
             now = float("inf") if held_too else time.monotonic()
             rows: list[Row] = []
             size = 0
             for _ in range(len(self._rows)):
-                if self._rows[0][0][1].held_until > now:
+                if self._rows[0][1].held_until > now:
                     break
-                row, row_size, tensor = self._rows.popleft()
+                row = self._rows.popleft()
+                row_size, tensor = self._unusual.pop(id(row), (ROW_BYTES, None))
                 if tensor is not None:
                     self._add_parcel([row], row_size, tensor)
                     continue

@@ -95,6 +95,8 @@ class Order:
     """The rules for which the agent compares the summary with other ranks'."""
     only_context: bool
     """Whether nobody asked for it, and it only helps a rule to explain another tensor."""
+    only_stats: bool
+    """Whether a row of `stats` is all that it asks for."""
 
     @classmethod
     def of(cls, probes: Probes, kind: str = "") -> "Order":
@@ -120,6 +122,7 @@ class Order:
             hold_bytes=max((rule.hold_bytes for rule in dumping), default=0),
             compared_for=compared,
             only_context=all(s.rule is not None and kind not in s.rule.tensors for s in probes),
+            only_stats=stats and not (rules or dump or call or printed),
         )
 
     def explain(self, trouble: str) -> None:

@@ -91,11 +91,7 @@ class Recorder:
         self, order: Order, site: Site, subject: Subject, call: int, stamp: Stamp | None = None
     ) -> Shot:
         """Counts a firing. Follow with `summary` and `value`, as far as the order needs them."""
-        current = stamp is None or stamp[0].calls is self._clock.moment.calls
-        for state in order.probes:
-            state.fired += 1
-            state.seen |= current
-            state.last = subject
+        self._fire(order, subject, stamp)
         shot = Shot(stamp or self.stamp(), order, site, subject, call)
         if order.judged:
             self._judge.expect(shot.stamp, unannounced=stamp is not None)
@@ -104,11 +100,7 @@ class Recorder:
     def summary(self, shot: Shot, packed: bytes) -> None:
         order = shot.order
         if order.stats:
-            if self.outbox.put(("stats", *shot.stamp, shot.subject, shot.call, packed)):
-                for state in order.probes:
-                    state.bytes += LAYOUT.size
-            else:
-                _count_drop(order.probes, QUEUE_FULL.format("rows"))
+            self._store_stats(order, ("stats", *shot.stamp, shot.subject, shot.call, packed))
         if order.judged:
             self._judge.observe(shot, packed)
         for rule in order.compared_for:
@@ -116,6 +108,13 @@ class Recorder:
         if order.print:
             sys.stdout.write(_describe(shot, Summary.unpack(packed), self._launch.identity.rank))
             sys.stdout.flush()
+
+    def stats(
+        self, order: Order, subject: Subject, call: int, packed: bytes, stamp: Stamp | None = None
+    ) -> None:
+        """The short way through `shot` and `summary`, for an order that is `only_stats`."""
+        self._fire(order, subject, stamp)
+        self._store_stats(order, ("stats", *(stamp or self.stamp()), subject, call, packed))
 
     def lease(self, shot: Shot, size: int) -> Lease | None:
         """Room for a copy of `size` bytes. Ask first; a refusal is counted and explained."""
@@ -211,6 +210,20 @@ class Recorder:
         """A row of any table that holds text, with its columns in the order of `TABLES`."""
         size = ROW_BYTES + sum(sys.getsizeof(c) for c in columns if isinstance(c, str))
         self.outbox.put((table, *(stamp or self.stamp()), *columns), size)
+
+    def _fire(self, order: Order, subject: Subject, stamp: Stamp | None) -> None:
+        current = stamp is None or stamp[0].calls is self._clock.moment.calls
+        for state in order.probes:
+            state.fired += 1
+            state.seen |= current
+            state.last = subject
+
+    def _store_stats(self, order: Order, row: Row) -> None:
+        if self.outbox.put(row):
+            for state in order.probes:
+                state.bytes += LAYOUT.size
+        else:
+            _count_drop(order.probes, QUEUE_FULL.format("rows"))
 
     def _loss_row(self, table: str, count: int) -> Row:
         message = f"{count} records for the table {table} were dropped; `status` says why"

@@ -2,6 +2,8 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from debug_agent.protos import wire_pb2 as wire
@@ -30,6 +32,13 @@ class Subject(NamedTuple):
     shard: Shard | None = None
 
 
+MAX_KNOWN_SUBJECTS = 1 << 14
+
+subject_of = lru_cache(MAX_KNOWN_SUBJECTS)(Subject)
+"""For hot paths. Each new object that a waiting row holds brings the next full garbage collection
+closer, and in a process that has imported a framework, one takes a tenth of a second."""
+
+
 def utf8(text: str) -> str:
     """Protobuf refuses the lone surrogates by which Python holds undecodable file names."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
@@ -48,6 +57,12 @@ def encode_subject(subject: Subject) -> wire.Subject:
     )
 
 
+@lru_cache(MAX_KNOWN_SUBJECTS)
+def _as_column(subject: Subject) -> bytes:
+    """Encoded columns that are joined and parsed give one column with the subjects of all."""
+    return wire.Column(subjects=[encode_subject(subject)]).SerializeToString()
+
+
 def encode_tables(rows: Sequence[Row]) -> list[wire.Table]:
     by_table: dict[str, list[Row]] = {}
     for row in rows:
@@ -56,7 +71,8 @@ def encode_tables(rows: Sequence[Row]) -> list[wire.Table]:
 
 
 def _encode_table(name: str, rows: list[Row]) -> wire.Table:
-    _, moments, seq, time, *rest = zip(*rows, strict=True)
+    # Not `zip(*rows)`, whose iterator for each row would set off garbage collections.
+    moments, seq, time, *rest = (list(map(itemgetter(i), rows)) for i in range(1, len(rows[0])))
     kinds = STAMP | TABLES[name]
     stamp = [[m.step for m in moments], seq, time, [m.config for m in moments]]
     columns = dict(zip(kinds, stamp + rest, strict=True))
@@ -71,7 +87,7 @@ def _encode_table(name: str, rows: list[Row]) -> wire.Table:
 
 def _encode_column(name: str, kind: Kind, values: Sequence[Any]) -> wire.Column:
     column = wire.Column(name=name)
-    if None in values:
+    if kind not in (Kind.SUMMARY, Kind.SUBJECT) and None in values:
         column.nulls.extend(row for row, value in enumerate(values) if value is None)
         values = [("" if kind is Kind.TEXT else 0) if value is None else value for value in values]
     if kind is Kind.SUMMARY:
@@ -84,5 +100,5 @@ def _encode_column(name: str, kind: Kind, values: Sequence[Any]) -> wire.Column:
         if kind is Kind.TEXT:
             column.texts.extend(map(utf8, distinct))
         else:
-            column.subjects.extend(map(encode_subject, distinct))
+            column.MergeFromString(b"".join(map(_as_column, distinct)))
     return column

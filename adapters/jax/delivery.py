@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from debug_agent.adapters.core.clock import Moment
 from debug_agent.adapters.core.probes import Order, Watch
 from debug_agent.adapters.core.recorder import QUEUE_FULL, Shot
-from debug_agent.adapters.core.rows import Shard, Subject
+from debug_agent.adapters.core.rows import Shard, Subject, subject_of
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.jax.arming import WHILE_TRIPS
 from debug_agent.adapters.jax.calls import Calls
@@ -53,8 +53,13 @@ class Delivery:
         for reading in readings:
             made[reading[0]] += 1
             turns.append((made[reading[0]], reading[0], reading))
-        for _, _, reading in sorted(turns):
-            self._record(launch, Reading(*reading))
+        subjects: dict[tuple[int, int], Subject] = {}  # a loop gives many readings of each
+        for _, _, fields in sorted(turns):
+            reading = Reading._make(fields)
+            point, key = launch.points[reading.tap], (reading.tap, reading.device)
+            if key not in subjects:
+                subjects[key] = _subject(point, reading, launch.devices)
+            self._record(launch, reading, subjects[key])
         for tap, count in dropped.items():
             full = QUEUE_FULL.format("rows")
             long = f"a loop passed the {WHILE_TRIPS} trips that the portable path has room for"
@@ -62,11 +67,10 @@ class Delivery:
         if not finished:
             self._lose(launch, UNKNOWN_TAP, 1, f"a launch of {launch.program.name} did not finish")
 
-    def _record(self, launch: Launch, reading: Reading) -> None:
+    def _record(self, launch: Launch, reading: Reading, subject: Subject) -> None:
         point, watch = launch.points[reading.tap], launch.watches[reading.tap]
         assert watch is not None
         tap, recorder = point.tap, self._recorder
-        subject = _subject(point, reading, launch.devices)
         if tap.tensor == "extra":
             held = self._open.setdefault(tap.visit, {})
             held[reading.device, tap.path] = _array(point, reading, subject)
@@ -78,7 +82,10 @@ class Delivery:
         elif watch.trace and tap.edge == "end":
             start = self._open.get(tap.visit, {}).pop((reading.device, point.site), stamp)
             recorder.span(watch.trace, point.site, tap.phase, start, stamp[2] - start[2])
-        if (order := watch.orders.get(tap.tensor)) is not None:
+        order = watch.orders.get(tap.tensor)
+        if order is not None and order.only_stats and reading.summary:
+            recorder.stats(order, subject, call, reading.summary, stamp)
+        elif order is not None:
             shot = recorder.shot(order, point.site, subject, call, stamp)
             if order.needs_summary:
                 recorder.summary(shot, reading.summary or unmeasured(math.prod(subject.shape)))
@@ -134,7 +141,7 @@ def _subject(point: Point, reading: Reading, devices: Sequence[Any]) -> Subject:
         device = devices[reading.device]
         shard = Shard(f"{device.platform}:{device.id}", tuple(offset), whole, replica)
     name = point.site.name
-    return Subject(name, tap.tensor, tap.path, tap.phase, dtype.name, tuple(shape), shard)
+    return subject_of(name, tap.tensor, tap.path, tap.phase, dtype.name, tuple(shape), shard)
 
 
 def _array(point: Point, reading: Reading, subject: Subject) -> NDArray[Any] | None:

@@ -1,6 +1,7 @@
 """Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -78,6 +79,15 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def hook_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> None:
+    """`register_hook` on a tensor that is no leaf, less the handle, which is most of its cost."""
+    if type(tensor) is not Tensor or tensor._backward_hooks is not None:
+        tensor.register_hook(hook)
+        return
+    tensor._backward_hooks = OrderedDict({-1: hook})  # handles count from 0
+    tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+
+
 def change_detector(tensor: Tensor) -> Callable[[], bool]:
     """Tells later whether `tensor` was written to, without keeping its memory alive."""
     with unobserved():
@@ -85,6 +95,11 @@ def change_detector(tensor: Tensor) -> Callable[[], bool]:
         twin.data = tensor.new_empty(0)
     version = twin._version
     return lambda: twin._version != version
+
+
+def version_of(tensor: Tensor) -> int:
+    """Rises with every write in place, except to an inference tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -120,6 +135,11 @@ def kwargs_of_running_call() -> dict[str, Any]:
 def op_name(op: Any) -> str:
     """`aten.mm` for any overload of it."""
     return str(op._schema.name).replace("::", ".")
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
+    """Unlike `get_scale`, it does not wait for the device."""
+    return scaler._get_scale_async()
 
 
 def default_store() -> Any:

@@ -1,12 +1,31 @@
 """Gradients of outputs, by tensor hooks: module backward hooks break in-place ops."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from debug_agent.adapters.core.guard import Guard
 from debug_agent.adapters.torch import compat
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class _Hook:
+    """One object, where a closure would be a dozen for the garbage collector to follow."""
+
+    guard: Guard
+    record: Callable[..., None]
+    arguments: tuple[object, ...]
+    fired: bool = False
+
+    __torch_unserializable__ = True  # or saving the tensor would warn that its hook is left out
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.fired = True
+        if gradient is not None:
+            with self.guard:
+                self.record(*self.arguments, gradient)
 
 
 class Gradients:
@@ -14,46 +33,40 @@ class Gradients:
         self._guard = guard
         self._on_leaves: list[RemovableHandle] = []
 
-    def watch(self, tensor: Tensor, record: Callable[[Tensor], None]) -> None:
-        """Has `record` called with the gradient of `tensor` as it is now.
+    def watch(self, tensor: Tensor, record: Callable[..., None], *arguments: object) -> None:
+        """Has `record` called with `arguments` and the gradient of `tensor` as it is now.
 
         No hook may refer to a tensor of the graph, or the graph would keep itself alive.
         """
-        guard, fired = self._guard, False
-
-        def hook(gradient: Tensor | None) -> None:
-            nonlocal fired
-            fired = True
-            if gradient is not None:
-                with guard:
-                    record(gradient)
-
-        handle = tensor.register_hook(hook)
+        hook = _Hook(self._guard, record, arguments)
         if tensor.is_leaf:
-            self._on_leaves.append(handle)
+            self._on_leaves.append(tensor.register_hook(hook))
             return
+        compat.hook_gradient(tensor, hook)
         base = compat.base_of(tensor)
-        if base is None or base.is_leaf or not _is_plain(base) or base.dtype is not tensor.dtype:
-            return
-
-        # An in-place op on a view, such as the output of a Linear on a sequence, cuts the view's
-        # node out of the graph, hook and all. Its gradient is then a window on that of its base.
-        changed = compat.change_detector(tensor)
-        window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-        shape, strides = base.shape, base.stride()
-
-        def base_hook(gradient: Tensor | None) -> None:
-            if gradient is not None and not fired and changed():
-                with guard, compat.unobserved():
-                    laid_out = gradient.new_empty_strided(shape, strides).copy_(gradient)
-                    record(laid_out.as_strided(*window))
-
-        base.register_hook(base_hook)
+        if base is not None and not base.is_leaf and _is_plain(base) and base.dtype is tensor.dtype:
+            _watch_base(tensor, base, hook)
 
     def release(self) -> None:
         """A leaf outlives its step, and would gather one more hook in each."""
         while self._on_leaves:
             self._on_leaves.pop().remove()
+
+
+def _watch_base(view: Tensor, base: Tensor, hook: _Hook) -> None:
+    """An in-place op on a view, such as the output of a Linear on a sequence, cuts the view's node
+    out of the graph, hook and all. Its gradient is then a window on that of its base."""
+    changed = compat.change_detector(view)
+    window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+    shape, strides = base.shape, base.stride()
+
+    def base_hook(gradient: Tensor | None) -> None:
+        if gradient is not None and not hook.fired and changed():
+            with hook.guard, compat.unobserved():
+                laid_out = gradient.new_empty_strided(shape, strides).copy_(gradient)
+                hook.record(*hook.arguments, laid_out.as_strided(*window))
+
+    base.register_hook(unserializable_hook(base_hook))
 
 
 def _is_plain(tensor: Tensor) -> bool:

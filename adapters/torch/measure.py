@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from debug_agent.adapters.core import portable, switches
 from debug_agent.adapters.core.probes import Order
 from debug_agent.adapters.core.recorder import Shot, Stamp
-from debug_agent.adapters.core.rows import Shard, Subject
+from debug_agent.adapters.core.rows import Shard, subject_of
 from debug_agent.adapters.core.runtime import Runtime
 from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.core.trees import leaves
@@ -53,6 +53,12 @@ class Measurer:
         seen: Stamp | None = None,
     ) -> None:
         """`seen` is for a tensor that is measured later than it was seen."""
+        if order.only_stats and not self._portable and tensors.is_ordinary(tensor):
+            dtype = tensors.DTYPE_NAMES[tensor.dtype]
+            subject = subject_of(site.name, kind, path, phase, dtype, tensor.shape, None)
+            packed = self._summarize_on_host(tensor, kind, order.checksum)
+            self._recorder.stats(order, subject, call, packed)
+            return
         if compat.is_transformed(tensor):
             tensor = compat.untransformed(tensor)
         plain = type(tensor) in _PLAIN
@@ -64,7 +70,7 @@ class Measurer:
         pieces = [(tensor, None)] if plain and tensor.is_cpu else self._pieces(tensor)
         for piece, shard in pieces:
             dtype, shape = tensors.DTYPE_NAMES[piece.dtype], tensors.shape_of(piece)
-            subject = Subject(site.name, kind, path, phase, dtype, shape, shard)
+            subject = subject_of(site.name, kind, path, phase, dtype, shape, shard)
             shot = self._recorder.shot(order, site, subject, call)
             self._measure(shot if seen is None else shot._replace(stamp=seen), piece, extras)
 
@@ -85,7 +91,7 @@ class Measurer:
             if not readable or dtype not in tensors.KERNEL_CODES:
                 self._recorder.summary(shot, unmeasured(tensor.numel()))
             elif tensor.is_cpu and not self._portable:
-                packed = self._summarize_on_host(shot, tensor)
+                packed = self._summarize_on_host(tensor, shot.subject.tensor, order.checksum)
                 if order.hold_bytes and self._judge.suspects(shot, packed):
                     self.suspects.hold(shot, tensor)
                 self._recorder.summary(shot, packed)
@@ -121,12 +127,11 @@ class Measurer:
     def _queue(self, device: torch.device) -> DeviceQueue:
         return self.queues.get(device.type) or self.queues[""]
 
-    def _summarize_on_host(self, shot: Shot, tensor: Tensor) -> bytes:
+    def _summarize_on_host(self, tensor: Tensor, kind: str, checksum: bool) -> bytes:
         """One gradient is often that of several nested sites, whose hooks run in a row."""
-        checksum = shot.order.checksum
-        if shot.subject.tensor not in ("grad", "input_grad"):
+        if kind not in ("grad", "input_grad"):
             return tensors.summarize_host(tensor, checksum)
-        last, state = self._last_gradient, (tensors.version_of(tensor), checksum)
+        last, state = self._last_gradient, (compat.version_of(tensor), checksum)
         if last is not None and last[0]() is tensor and last[1:3] == state:
             return last[3]
         packed = tensors.summarize_host(tensor, checksum)

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from debug_agent.adapters.core.notes import store_note
 from debug_agent.adapters.core.recorder import Stamp
 from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.torch import compat
 from debug_agent.protos.faults import GRAD_SCALE
 
 
@@ -48,7 +49,7 @@ class Scalers:
         with self._runtime.guard:
             self._stepped = False
             self._runtime.begin_step()
-            store_note(self._runtime, GRAD_SCALE, scaler._get_scale_async())
+            store_note(self._runtime, GRAD_SCALE, compat.scale_of(scaler))
 
     def _after(self, optimizer: Optimizer) -> None:
         with self._runtime.guard:

@@ -31,7 +31,7 @@ class Suspects:
         """By reference. Those of a call that has returned stay only within `hold_bytes`."""
         stamp = self._runtime.recorder.stamp()
         self._inputs[site, call] = [
-            (stamp, path, tensor.detach(), tensors.version_of(tensor))
+            (stamp, path, tensor.detach(), compat.version_of(tensor))
             for path, tensor in inputs
             if tensors.can_copy(tensor)
         ]
@@ -47,7 +47,7 @@ class Suspects:
         order, site = shot.order, shot.site
         self._hold(order, shot.stamp, shot.subject, shot.call, tensor)
         for stamp, path, given, version in self._inputs.get((site, shot.call), ()):
-            if tensors.version_of(given) == version:
+            if compat.version_of(given) == version:
                 self._hold(order, stamp, _subject(site, "input", path, given), shot.call, given)
         if shot.subject.tensor != "weight":
             for path, weight in self.weights_of(site):

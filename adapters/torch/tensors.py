@@ -28,12 +28,23 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether a plain tensor is a dense array with memory behind it."""
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         return False
     if not tensor.is_cpu:
-        return True
+        return not tensor.is_meta
     # FSDP frees a parameter's storage and keeps its shape.
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is on the host, and in no way special: the kernel can read it."""
+    return (
+        type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.dtype in KERNEL_CODES
+        and not compat.is_transformed(tensor)
+        and has_values(tensor)
+    )
 
 
 def can_copy(value: object) -> bool:
@@ -44,11 +55,6 @@ def can_copy(value: object) -> bool:
         and not compat.is_transformed(value)
         and has_values(value)
     )
-
-
-def version_of(tensor: Tensor) -> int:
-    """Rises with every write in place, except to an inference tensor."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def summarize_host(tensor: Tensor, checksum: bool) -> bytes:

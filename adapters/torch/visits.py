@@ -2,7 +2,6 @@
 
 import time
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.checkpoints import Checkpoints
 from debug_agent.adapters.torch.gradients import Gradients
 from debug_agent.adapters.torch.measure import Measurer
-from debug_agent.adapters.torch.tensors import version_of
 
 
 class Visits:
@@ -25,6 +23,7 @@ class Visits:
         self.gradients = Gradients(runtime.guard)
         self._runtime = runtime
         self._measurer = measurer
+        self._record = measurer.tensor  # bound once, rather than for each hook
         self._checkpoints = Checkpoints()
         self._deferred: dict[tuple[Site, int], list[tuple[Stamp, str, Tensor, int]]] = {}
 
@@ -51,7 +50,9 @@ class Visits:
         deferred = []
         for path, tensor in found:
             if order.only_context and order.judged and self._measurer.is_on_host(tensor):
-                deferred.append((self._runtime.recorder.stamp(), path, tensor, version_of(tensor)))
+                deferred.append(
+                    (self._runtime.recorder.stamp(), path, tensor, compat.version_of(tensor))
+                )
             else:
                 self._measurer.tensor(order, site, "input", path, phase, call, tensor)
             self.gradient(site, watch, path, call, tensor, "input_grad")
@@ -81,14 +82,13 @@ class Visits:
     ) -> None:
         order = watch.orders.get(kind)
         if order is not None and tensor.requires_grad and torch.is_grad_enabled():
-            record = partial(self._measurer.tensor, order, site, kind, path, "backward", call)
-            self.gradients.watch(tensor, record)
+            self.gradients.watch(tensor, self._record, order, site, kind, path, "backward", call)
 
     def _finish_inputs(self, order: Order, site: Site, phase: str, call: int) -> None:
         """Inputs that would only explain a fault are not measured unless there may be one."""
         deferred = self._deferred.pop((site, call), ())
         for seen, path, tensor, version in deferred if self._runtime.judge.alert else ():
-            if version_of(tensor) == version:
+            if compat.version_of(tensor) == version:
                 self._measurer.tensor(order, site, "input", path, phase, call, tensor, seen=seen)
         if order.hold_bytes:
             self._measurer.suspects.call_returned(order, site, call, torch.is_grad_enabled())

@@ -10,7 +10,6 @@ from torch import Tensor
 from debug_agent.adapters.core.session import session
 from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat
-from debug_agent.adapters.torch.tensors import version_of
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.runs import Run, Runs
@@ -104,7 +103,7 @@ def _trace_gradient(tensor: Tensor, mark: int, position: int) -> None:
     positions.append(position)
     if len(marks) > 1:
         return
-    fired, version = False, version_of(tensor)
+    fired, version = False, eager_compat.version_of(tensor)
 
     def record(gradient: Tensor) -> None:
         TAP_GRADIENT(gradient.detach(), marks, positions)
@@ -123,7 +122,7 @@ def _trace_gradient(tensor: Tensor, mark: int, position: int) -> None:
     shape, strides, twin = base.shape, base.stride(), tensor.detach()
 
     def base_hook(gradient: Tensor | None) -> None:
-        if gradient is not None and not fired and version_of(twin) != version:
+        if gradient is not None and not fired and eager_compat.version_of(twin) != version:
             record(gradient.new_empty_strided(shape, strides).copy_(gradient).as_strided(*window))
 
     base.register_hook(base_hook)

@@ -127,7 +127,7 @@ def test_a_tensor_too_large_for_the_queue_is_counted(watch):
 
 def test_our_own_bug_is_reported_and_not_raised(watch, monkeypatch, caplog):
     monkeypatch.delenv("DEBUG_AGENT_STRICT")
-    monkeypatch.setattr(Recorder, "summary", lambda *_: 1 / 0)
+    monkeypatch.setattr(Recorder, "stats", lambda *_: 1 / 0)
     watch(ALL, model := torch.nn.Linear(2, 2))
     for _ in range(3):
         model(torch.ones(2)).sum().backward()

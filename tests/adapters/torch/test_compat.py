@@ -134,7 +134,22 @@ def test_views_and_writes():
     changed = compat.change_detector(view)
     assert compat.base_of(view) is base and not changed()
     view.add_(1)
-    assert changed()
+    assert changed() and compat.version_of(base) == 1
+
+
+def test_a_gradient_hook_runs_in_turn_with_those_that_have_handles():
+    seen, y = [], torch.ones(1, requires_grad=True) * 2
+    compat.hook_gradient(y, lambda gradient: seen.append(gradient.item()))
+    y.register_hook(lambda gradient: gradient * 3)
+    y.register_hook(print).remove()
+    compat.hook_gradient(y, lambda gradient: seen.append(gradient.item()))
+    y.backward()
+    assert seen == [1, 3]
+
+
+def test_the_scale_of_a_grad_scaler():
+    (scaler := torch.amp.GradScaler("cpu", init_scale=8)).scale(torch.ones(1))
+    assert compat.scale_of(scaler).tolist() == 8
 
 
 def test_wrappers():

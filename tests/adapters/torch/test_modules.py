@@ -252,6 +252,13 @@ def test_b5_saved_models_hold_nothing_of_ours(watch, tmp_path):
     assert printed.strip() == str(model(torch.ones(4)).tolist())
 
 
+@pytest.mark.filterwarnings("error")
+def test_saving_a_probed_output_gives_no_warning(watch, tmp_path):
+    watch(probe("**"), model := mlp())
+    torch.save(output := model(torch.ones(3, 5, 4)), tmp_path / "output.pt")
+    assert torch.equal(torch.load(tmp_path / "output.pt"), output)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_torchscript_and_export_see_the_plain_model(watch):
     watch(EVERYTHING, model := mlp().eval())
