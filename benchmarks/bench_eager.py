@@ -17,7 +17,7 @@ CONFIGS = {IDLE: "", OURS: STATISTICS, WITH_RULE: '[rule.nan]\nwhen = "nonfinite
 
 @contextmanager
 def attached(watch: Watch, config: str, work: workloads.Workload) -> Iterator[Step]:
-    watch(config, work.model)
+    watch(config, work.model, run="bench")  # one run, or the agent would follow dozens
     yield work.step
     assert watch.status()["dropped"] == 0
     adapters.detach()

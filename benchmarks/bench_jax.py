@@ -4,6 +4,7 @@ One config serves all variants, so that they can take turns call by call: it pro
 names begin with `on`.
 """
 
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +30,7 @@ from tests.harness import Watch
 
 LAYERS, WIDTH, HEADS, BATCH, LENGTH = (1, 32, 2, 2, 8) if QUICK else (6, 256, 4, 2, 128)
 TAPS = 1000
-CONFIG = '[probe.p]\nmatch = ["on", "on.**"]\ntensors = ["output", "grad"]'
+CONFIG = '[probe.p]\nmatch = ["on*", "on*.**"]\ntensors = ["output", "grad"]'
 
 Mark = Callable[[jax.Array, str], jax.Array]
 
@@ -69,10 +70,12 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    prefix: str
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for _ in range(LAYERS):
-            x = Block()(x)
+        for number in range(LAYERS):
+            x = Block(name=f"{self.prefix}{number}")(x)
         return x
 
 
@@ -82,11 +85,12 @@ def gradient_of(name: str, mark: Mark = unmarked, marked: Any = nn.Module) -> Ca
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         output, module = method(*args, **kwargs), context.module
         wanted = isinstance(module, marked) and context.method_name == "__call__"
-        return mark(output, ".".join((name, *module.path))) if wanted else output
+        return mark(output, ".".join(module.path) or "whole") if wanted else output
 
-    def loss(weights: Any, x: jax.Array) -> jax.Array:
+    def loss(layers: list[Any], x: jax.Array) -> jax.Array:
+        weights = {f"{name}{number}": layer for number, layer in enumerate(layers)}
         with nn.intercept_methods(intercept):
-            return jnp.mean(Transformer(name=name).apply(weights, x) ** 2)
+            return jnp.mean(Transformer(name).apply({"params": weights}, x) ** 2)
 
     return jax.value_and_grad(loss)
 
@@ -105,7 +109,7 @@ def stepping(function: Callable[..., Any], *args: Any) -> Step:
 
 def training(watch: Watch) -> None:
     x = jax.random.normal(jax.random.key(0), (BATCH, LENGTH, WIDTH))
-    weights = Transformer().init(jax.random.key(1), x)
+    weights = list(Transformer("off").init(jax.random.key(1), x)["params"].values())
     few = (Block, nn.MultiHeadAttention, FeedForward)
     ours, theirs = "every module, statistics", "every module, jax.debug.callback"
     functions = {
@@ -122,16 +126,17 @@ def training(watch: Watch) -> None:
         (before,) = watch.values("SELECT count(*) FROM stats")
         steps[name] = stepping(jax.jit(function), weights, x)
         rows[name] = watch.values("SELECT count(*) FROM stats")[0] - before
-        assert bool(rows[name]) == name.endswith("statistics"), rows
+        sites = (11 if name == ours else 3) * LAYERS if name.endswith("statistics") else 0
+        assert rows[name] == 2 * sites, rows
     targets = {name: 1.02 for name in steps if name.endswith("off")}
     targets |= {name: 1.05 for name in steps if rows[name]}
     title = f"Flax: {LAYERS} layers of width {WIDTH}, batch {BATCH}x{LENGTH}, forward and backward"
-    results = compare(title, ready(steps), rounds=120, calls=1, warm_up=None, targets=targets)
+    results = compare(title, ready(steps), rounds=200, calls=1, warm_up=None, targets=targets)
     print(f"  tensors recorded in a step: {' and '.join(map(str, filter(None, rows.values())))}")
     report_share(results, ours, [theirs], agent_seconds(watch, steps[ours]))
 
 
-def one_tap() -> None:
+def one_tap(watch: Watch) -> None:
     def loop(mark: Mark, name: str = "off") -> Step:
         function = jax.jit(
             lambda x: jax.lax.fori_loop(0, TAPS, lambda _, x: mark(x + 1, f"{name}.tiny"), x)
@@ -149,9 +154,16 @@ def one_tap() -> None:
     }
     title = f"JAX: a loop of {TAPS} taps on four numbers"
     results = compare(title, ready(steps), rounds=30, calls=1)
-    for name in list(steps)[1:]:
-        cost, times = results[name].seconds / TAPS * 1e6, 1 / results[name].ratio
-        print(f"  {name}: {cost:.2f} us, {times:.0f} times less  {judge(times >= 30, '30 times')}")
+    callback, off, on = (result.seconds / TAPS * 1e6 for result in results.values())
+    spans = "SELECT epoch_us(max(time)) - epoch_us(min(time)) FROM stats WHERE site = 'on.tiny'"
+    running = statistics.median(watch.values(f"{spans} GROUP BY step")) / (TAPS - 1)
+    for name, cost in {
+        "off": off,
+        "statistics, in the running program (by the rows' times)": running,
+        "statistics, with the making of its row on our thread": on,
+    }.items():
+        verdict = judge(callback >= 30 * cost, "30 times")
+        print(f"  {name}: {cost:.2f} us, {callback / cost:.0f} times less; {verdict}")
 
 
 def dispatch() -> None:
@@ -173,7 +185,7 @@ def main() -> None:
     with watching() as watch:
         watch(CONFIG)
         training(watch)
-        one_tap()
+        one_tap(watch)
         dispatch()
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
+from torch._C import _DisableFuncTorch, _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,7 +58,7 @@ def unobserved() -> Iterator[None]:
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
+        _DisableFuncTorch(),
         torch.no_grad(),
     ):
         yield
@@ -90,7 +90,8 @@ def hook_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> None
 
 def change_detector(tensor: Tensor) -> Callable[[], bool]:
     """Tells later whether `tensor` was written to, without keeping its memory alive."""
-    with unobserved():
+    # Not `unobserved`: this runs for the output of every Linear, with cold caches.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), _DisableFuncTorch():
         twin = tensor.detach()  # shares the version counter, which setting `data` leaves in place
         twin.data = tensor.new_empty(0)
     version = twin._version

@@ -26,6 +26,7 @@ from debug_agent.protos.runs import digest
 log = logging.getLogger("debug_agent")
 
 TICK_SECONDS = 0.2
+RESTING_TICK_SECONDS = 2.0
 PAGE_SECONDS = 1.0
 MAX_TEXT_CHARS = 1 << 14
 
@@ -62,6 +63,17 @@ class Run:
     def _settings(self) -> schema.Cluster:
         return self._node.reloader.loaded.config.cluster
 
+    @property
+    def _is_elsewhere(self) -> bool:
+        return self._shared and (self.agreement.spans_nodes or not self.agreement.peers)
+
+    @property
+    def _rests(self) -> bool:
+        """Whether there is nothing to hear or decide until the next `poke`."""
+        config, agreement = self._node.reloader.loaded.hash, self.agreement
+        is_behind = any(peer.report.plan != config for peer in agreement.peers)
+        return not (self._is_elsewhere or is_behind or agreement.alarms or self.drift)
+
     def poke(self) -> None:
         self._poked.set()
 
@@ -92,7 +104,7 @@ class Run:
             self._poked.clear()
             await asyncio.shield(self.take_turn())
             with suppress(TimeoutError):
-                async with asyncio.timeout(TICK_SECONDS):
+                async with asyncio.timeout(RESTING_TICK_SECONDS if self._rests else TICK_SECONDS):
                     await self._poked.wait()
         await self.take_turn(leaving=True)
         await self._board.remove_pages(0)
@@ -114,8 +126,7 @@ class Run:
         """Only the leader lists the board at every turn: a listing costs more than a read."""
         self.find_peers()
         agreement, age = self.agreement, time.monotonic() - self._listed
-        elsewhere = self._shared and (agreement.spans_nodes or not agreement.peers)
-        if elsewhere or (agreement.alarms and age == float("inf")):
+        if self._is_elsewhere or (agreement.alarms and age == float("inf")):
             leads = agreement.leader == self._node.store.node
             if leads or leaving or agreement.gathering or age > self._settings.dead_after / BEATS:
                 if await self._board.read_all():
@@ -126,7 +137,7 @@ class Run:
 
     async def _speak(self, leaving: bool) -> None:
         note, before = self.agreement.note(self._node.reloader.loaded.hash), self._written
-        elsewhere = self._shared and (self.agreement.spans_nodes or not self.agreement.peers)
+        elsewhere = self._is_elsewhere
         if not (elsewhere or note.verdicts or before):
             return
         if leaving:
