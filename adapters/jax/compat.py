@@ -1,8 +1,9 @@
 """Every private JAX API that the adapter uses. tests/adapters/jax/test_compat.py pins them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -31,7 +32,6 @@ __all__ = [
     "NameStack",
     "Scope",
     "current_name_stack",
-    "eval_jaxpr_p",
     "set_name_stack",
 ]
 
@@ -43,6 +43,8 @@ physical_aval: Any = core.physical_aval
 TRACE: tuple[Any, str] = (pjit, "_trace_for_jit")
 LOWER: tuple[Any, str] = (pxla, "lower_sharding_computation")
 """The two functions that we wrap. Both run only when a cache has missed."""
+
+EVAL_JAXPR_BODY = "call_jaxpr" if core.closed_call_p is eval_jaxpr_p else "jaxpr"
 
 if not all(hasattr(*place) for place in (TRACE, LOWER, (pxla.MeshExecutable, "shard_const_args"))):
     raise ImportError(f"JAX {jax.__version__} traces or lowers in a way that we do not know")
@@ -66,6 +68,29 @@ def on_remat(primitive: Primitive, rule: Callable[..., Any]) -> None:
 def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     return live.replace(debug_info=jaxpr.debug_info)  # type: ignore[no-any-return]
+
+
+def call(closed: ClosedJaxpr, *args: Any) -> Any:
+    """Runs a jaxpr as it stands, without tracing it again."""
+    return eval_jaxpr_p.bind(*args, **{EVAL_JAXPR_BODY: closed})
+
+
+def scan_sizes(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many constants a scan has, and how many values it carries."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def one_more_carry(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of a scan that change if it carries a further value first."""
+    if "num_carry" in params:
+        return {"num_carry": params["num_carry"] + 1}
+    trees = import_module("jax._src.flattree")
+    (consts, carry, xs), (_, ys) = params["ft_in"].unpack(), params["ft_out"].unpack()
+    carry = trees.nones(len(carry) + 1)
+    return {"ft_in": trees.pack((consts, carry, xs)), "ft_out": trees.pack((carry, ys))}
 
 
 def varying_axes(aval: Any) -> frozenset[str]:

@@ -5,12 +5,14 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
+from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.taps import TAP
 
 _BODIES = {
     "jit": ("jaxpr",),
     "closed_call": ("call_jaxpr",),
     "call": ("call_jaxpr",),
+    "eval_jaxpr": (compat.EVAL_JAXPR_BODY,),
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
     "remat2": ("jaxpr",),

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.jaxprs import shape_of
 from debug_agent.adapters.jax.places import Place, Position
 from debug_agent.adapters.jax.taps import Tap, Visit, sink_p
@@ -50,7 +51,9 @@ class Flow:
         eqn, position = self.jaxpr.eqns[index], self.positions[index]
         pairs = zip(reversed(eqn.invars), reversed(body.invars), strict=False)
         cotangents = {inner for x, inner in pairs if isinstance(x, Var) and x in self.cotangents}
-        carried = eqn.params.get("num_carry", len(eqn.outvars) * (eqn.primitive.name == "while"))
+        carried = len(eqn.outvars) * (eqn.primitive.name == "while")
+        if eqn.primitive.name == "scan":
+            carried = compat.scan_sizes(eqn.params)[1]
         wanted = {i for i, var in enumerate(eqn.outvars) if i < carried or self.leaves(var, set())}
         residuals = set(range(len(eqn.outvars))) - wanted if wanted else set()
         return Flow(body, position, cotangents, residuals)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.jax.linen import spare_scan
 from debug_agent.adapters.jax.taps import Tap, Visit, hook_p, sink_p
 
 Opaque = tuple[type, ...]
@@ -22,6 +23,7 @@ def tap_inputs(visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any], skip
 
 def tap_outputs(visit: Visit, value: Any, skip: Opaque = ()) -> Any:
     """Returns what to go on with, so that the gradients pass our hooks."""
+    spare_scan()
     found = arrays(value, skip)
     for number, (path, array) in enumerate(found, 1):
         edge = "end" if number == len(found) else ""

@@ -66,12 +66,12 @@ def _through(eqn: JaxprEqn, given: Var, result: Var, target: Target) -> JaxprEqn
     name, old = eqn.primitive.name, eqn.params
     if name == "while":
         return _through_while(eqn, given, result, target)
-    at = old["num_consts"] if name == "scan" else 0
+    at = compat.scan_sizes(old)[0] if name == "scan" else 0
     eqn = with_bodies(eqn, [_body(body, given.aval, at, target) for body in bodies(eqn)])
     params, primitive = dict(eqn.params), eqn.primitive
     first: dict[str, object] = {}
     if name == "scan":
-        params["num_carry"] += 1
+        params |= compat.one_more_carry(old)
     elif name == "cond":
         at = 1
     elif name == "jit":
@@ -115,11 +115,11 @@ def _loop(
     for_test, for_step = args[:cond_nconsts], args[cond_nconsts : cond_nconsts + body_nconsts]
 
     def test(ticket: Any, *carry: Any) -> tuple[Any, ...]:
-        return *compat.eval_jaxpr_p.bind(*for_test, ticket, *carry, jaxpr=cond_jaxpr), *carry
+        return *compat.call(cond_jaxpr, *for_test, ticket, *carry), *carry
 
     def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
         ticket, going, *old = state
-        ticket, *new = compat.eval_jaxpr_p.bind(*for_step, ticket, *old, jaxpr=body_jaxpr)
+        ticket, *new = compat.call(body_jaxpr, *for_step, ticket, *old)
         for i, value in enumerate(new if going.ndim else ()):
             mask = jax.lax.broadcast_in_dim(going, value.shape, tuple(range(going.ndim)))
             new[i] = jax.lax.select(mask, value, old[i])

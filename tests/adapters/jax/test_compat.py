@@ -5,6 +5,8 @@ import inspect
 import jax
 import numpy as np
 import pytest
+from flax.core import axes_scan
+from jax.interpreters import partial_eval
 
 from debug_agent import adapters
 from debug_agent.adapters.jax import compat, jaxprs
@@ -24,6 +26,13 @@ from debug_agent.adapters.jax import compat, jaxprs
 def test_the_wrapped_functions_take_what_we_pass(place, names):
     parameters = list(inspect.signature(getattr(*place)).parameters)
     assert parameters[: len(names.split())] == names.split()
+
+
+def test_linens_scan_finds_no_use_of_its_inputs_in_a_tap(watch):
+    watch('[probe.p]\nmatch = "x"')
+    traced = jax.make_jaxpr(lambda x: (jax.jit(lambda x: adapters.inspect(x, "x"))(x), ())[1])(1.0)
+    assert partial_eval.dce_jaxpr(traced.jaxpr, [])[1] == [True]
+    assert axes_scan.pe.dce_jaxpr(traced.jaxpr, [])[1] == [False]
 
 
 def test_detach_puts_the_wrapped_functions_back(watch):

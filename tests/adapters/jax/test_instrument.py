@@ -64,7 +64,9 @@ def test_linen_modules_and_scopes_through_remat_and_scan(watch, path):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), result, expected)
     block = lambda name: [f"{name}.up", f"{name}.act", name]  # noqa: E731
     assert order(watch, "phase = 'forward'") == [*block("first"), *2 * block("stack"), "<root>"]
-    assert order(watch, "phase = 'recompute'") == ["first.up", "first"]
+    # Newer JAX makes tanh's derivative within the block, so nothing needs the block's output again.
+    again = ["first.up", "first"] if jax.__version_info__ < (0, 11) else ["first.up"]
+    assert order(watch, "phase = 'recompute'") == again
     rows = {(r["site"], r["phase"], r["call"]): r for r in watch.stats()}
     last = np.tanh(np.tanh(np.tanh(X @ W) @ W) @ (2 * W))
     for key, array in {
