@@ -21,7 +21,10 @@ sequence_number = torch._C._autograd._get_sequence_nr
 is_transformed = _functorch.is_functorch_wrapped_tensor
 _graph_task = torch._C._current_graph_task_id
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-_tracing_state = torch._C._get_tracing_state
+
+# TorchScript is being taken out of PyTorch.
+ScriptModule: Any = getattr(torch.jit, "ScriptModule", ())
+_tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 DYNAMO = "torch._dynamo"
 EXPORT = "torch.export._trace"

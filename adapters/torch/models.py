@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
 
-import torch
 from torch import nn
 
 from debug_agent.adapters.core.runtime import Runtime
@@ -113,7 +112,7 @@ class Models:
         for member, module in self.living_members():
             inherited = self.scopes_track_ops or bool(member.parent and member.parent.tracks_ops)
             member.tracks_ops = inherited or member.tap.site.standing_ops
-            if not isinstance(module, torch.jit.ScriptModule):
+            if not isinstance(module, compat.ScriptModule):
                 member.tap.fit(module, member.tracks_ops)
             elif watch := member.tap.site.standing:
                 for order in watch.orders.values():

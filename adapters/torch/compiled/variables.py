@@ -41,7 +41,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 def operand(value: Variable, proxies: list[fx.Proxy]) -> Operand:
     """How a mark gets at a value. What only the graph knows is added to `proxies`."""
-    if _is_lazy(value) and not isinstance(value.peek_value(), Tensor):
+    if _is_lazy(value) and value.source is not None and not isinstance(value.peek_value(), Tensor):
         return Operand("frame", compat.expression(value.source))
     value = value.realize()
     if isinstance(value, variables.TensorVariable):

@@ -87,8 +87,10 @@ def test_checkpoint_segments():
 
 def test_jit_tracing():
     seen = []
-    torch.jit.trace(lambda x: (seen.append(compat.is_jit_tracing()), x + 1)[1], torch.ones(1))
-    assert seen[0] and not compat.is_jit_tracing()
+    if hasattr(torch.jit, "trace"):  # newer PyTorch has no TorchScript
+        torch.jit.trace(lambda x: (seen.append(compat.is_jit_tracing()), x + 1)[1], torch.ones(1))
+        assert seen[0]
+    assert not compat.is_jit_tracing()
 
 
 def test_dispatch_modes_see_named_ops_unless_unobserved():

@@ -264,8 +264,10 @@ def test_torchscript_and_export_see_the_plain_model(watch):
     watch(EVERYTHING, model := mlp().eval())
     expected = model(x := torch.ones(1, 4))
     exported = torch.export.export(model, (x,))
-    for made in (torch.jit.script(model), torch.jit.trace(model, x), exported.module()):
-        assert torch.equal(made(x), expected)
+    assert torch.equal(exported.module()(x), expected)
+    if hasattr(torch.jit, "script"):  # newer PyTorch has no TorchScript
+        for made in (torch.jit.script(model), torch.jit.trace(model, x)):
+            assert torch.equal(made(x), expected)
     assert "debug_agent" not in str(exported.graph)
 
 
