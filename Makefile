@@ -1,6 +1,7 @@
 # Every target does its own set-up. It needs Python 3.11 and a C++ compiler.
 PYTHON ?= python3.11
 QUIET := --quiet --quiet --disable-pip-version-check
+IN_PARALLEL := --numprocesses 2 --dist worksteal
 BIN := .venv/bin
 XLA_BIN := .venv-xla/bin
 NATIVE := pyproject.toml $(shell find CMakeLists.txt adapters -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt)
@@ -28,16 +29,20 @@ build/oldest-protobuf: | .venv/.packages
 
 test: test-main test-xla
 
+# Tests start thousands of processes, two at a time: let them keep bytecode, and not spin idly.
+test-main test-xla: export PYTHONDONTWRITEBYTECODE :=
+test-main test-xla: export OMP_WAIT_POLICY := passive
+
 # Some libraries get processes of their own: at import they fix settings, or load an LLVM.
 test-main: setup setup-xla
-	$(BIN)/pytest --numprocesses 2 $(addprefix --ignore=tests/adapters/,torch_xla jax tvm trainers)
-	$(BIN)/pytest --numprocesses 2 tests/adapters/jax
-	$(BIN)/pytest --numprocesses 2 tests/adapters/tvm
-	$(BIN)/pytest --numprocesses 2 tests/adapters/trainers
+	$(BIN)/pytest $(IN_PARALLEL) $(addprefix --ignore=tests/adapters/,torch_xla jax tvm trainers)
+	$(BIN)/pytest $(IN_PARALLEL) tests/adapters/jax
+	$(BIN)/pytest $(IN_PARALLEL) tests/adapters/tvm
+	$(BIN)/pytest $(IN_PARALLEL) tests/adapters/trainers
 
 test-xla: setup-xla
-	PJRT_DEVICE=CPU $(XLA_BIN)/pytest --numprocesses 2 tests/adapters/torch_xla
-	$(XLA_BIN)/pytest --numprocesses 2 tests/adapters/torch/test_compat.py tests/adapters/torch/test_modules.py
+	PJRT_DEVICE=CPU $(XLA_BIN)/pytest $(IN_PARALLEL) tests/adapters/torch_xla
+	$(XLA_BIN)/pytest $(IN_PARALLEL) tests/adapters/torch/test_compat.py tests/adapters/torch/test_modules.py
 
 # mypy sees the three folders through links, under the names that they are installed by.
 lint: setup

@@ -67,6 +67,8 @@ def test_an_installed_package_probes_a_plain_script(agent, repository, origin):
     assert not re.search(r"(?m)^(jax|torch)", run(home / "bin/pip", "freeze"))
     (packages,) = home.glob("lib/*/site-packages")
     assert len(list(packages.glob("debug_agent/adapters/**/*.so"))) == 2
+    assert (packages / "debug_agent/agent/ui/static/vendor/uPlot.iife.min.js").is_file()
+    assert "nonfinite" in run(home / "bin/debug-agent", "init", "--output=-", cwd=home)
     lend("torch", packages)
     agent.write(ALL_OUTPUTS)
     command = [home / "bin/debug-agent", "run", "--config", agent.config, "--", home / "bin/python"]
