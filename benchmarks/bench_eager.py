@@ -35,7 +35,7 @@ def measure(
 
 def main() -> None:
     with watching() as watch:
-        measure(watch, workloads.distilgpt2(), 50, 1, {IDLE: 1.005, OURS: 1.02, WITH_RULE: 1.03})
+        measure(watch, workloads.distilgpt2(), 40, 1, {IDLE: 1.005, OURS: 1.02, WITH_RULE: 1.03})
         measure(watch, workloads.tiny_modules(), 12, 10, {})
         measure(watch, workloads.tiny_modules(2), 12, 1000, {})  # shows the fixed cost of a step
 

@@ -131,7 +131,7 @@ def training(watch: Watch) -> None:
     targets = {name: 1.02 for name in steps if name.endswith("off")}
     targets |= {name: 1.05 for name in steps if rows[name]}
     title = f"Flax: {LAYERS} layers of width {WIDTH}, batch {BATCH}x{LENGTH}, forward and backward"
-    results = compare(title, ready(steps), rounds=200, calls=1, warm_up=None, targets=targets)
+    results = compare(title, ready(steps), rounds=150, calls=1, warm_up=None, targets=targets)
     print(f"  tensors recorded in a step: {' and '.join(map(str, filter(None, rows.values())))}")
     report_share(results, ours, [theirs], agent_seconds(watch, steps[ours]))
 

@@ -56,7 +56,7 @@ def measure(watch: Watch, width: int, rows: int, calls: int, targets: dict[str, 
         assert bool(watch.stats()) == (config == EVERY_SITE)
         title = f"TVM, 6 fused MLP blocks of width {width}, {rows} rows: {state}"
         judged = targets if config == NOT_NOW else {}
-        compare(title, ready(steps), rounds=60, calls=calls, warm_up=None, targets=judged)
+        compare(title, ready(steps), rounds=50, calls=calls, warm_up=None, targets=judged)
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ def main() -> None:
         compare(
             f"torch_xla: GPT-2, {layers} blocks of width {width}, batch 2x64, one training step",
             {name: partial(variant, config) for name, config in CONFIGS.items()},
-            rounds=25,
+            rounds=15,
             calls=2,
             warm_up=lambda step: (step(), step()),  # the first step lists sites, or compiles
             targets={STATISTICS: 1.10},

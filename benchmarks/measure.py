@@ -1,4 +1,4 @@
-"""Interleaved timing. Every figure is a ratio to a baseline that ran in the same round."""
+"""Interleaved timing. Every figure is a ratio to a baseline that ran just before and just after."""
 
 import operator
 import os
@@ -60,20 +60,26 @@ def compare(
     targets: Mapping[str, float] | None = None,
 ) -> dict[str, Result]:
     """Prints each variant's time over the first one's, and whether it is within its target."""
-    times: dict[str, list[float]] = {name: [] for name in variants}
-    chance = random.Random(0)
-    for _ in range(2 if QUICK else rounds):
-        for name in chance.sample(list(variants), len(variants)):
-            with variants[name]() as function:
-                if warm_up:
-                    warm_up(function)
-                began = time.perf_counter()
-                for _ in range(calls):
-                    function()
-                times[name].append((time.perf_counter() - began) / calls)
-    baseline = next(iter(times.values()))
-    results = {name: _result(own, baseline, chance) for name, own in times.items()}
-    print(f"\n{title} ({len(baseline)} rounds of {calls})")
+
+    def turn(name: str) -> float:
+        with variants[name]() as function:
+            if warm_up:
+                warm_up(function)
+            began = time.perf_counter()
+            for _ in range(calls):
+                function()
+            return (time.perf_counter() - began) / calls
+
+    (base, *others), chance, rounds = variants, random.Random(0), 2 if QUICK else rounds
+    times: dict[str, list[float]] = {name: [] for name in others} | {base: [turn(base)]}
+    ratios: dict[str, list[float]] = {name: [] for name in others} | {base: [1.0]}
+    for _ in range(rounds):
+        for name in chance.sample(others, len(others)):
+            times[name].append(turn(name))
+            times[base].append(turn(base))
+            ratios[name].append(times[name][-1] / statistics.fmean(times[base][-2:]))
+    results = {name: _result(times[name], ratios[name], chance) for name in variants}
+    print(f"\n{title} ({rounds} rounds of {calls})")
     for name, result in results.items():
         spread = f"{result.ratio:8.3f}x ({result.low:.3f} to {result.high:.3f})"
         target = (targets or {}).get(name)
@@ -115,7 +121,6 @@ def judge(met: bool, target: str) -> str:
     return f"target {target}: {'met' if met else 'MISSED'}"
 
 
-def _result(own: list[float], baseline: list[float], chance: random.Random) -> Result:
-    ratios = [a / b for a, b in zip(own, baseline, strict=True)]
+def _result(own: list[float], ratios: list[float], chance: random.Random) -> Result:
     medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
     return Result(statistics.median(own), statistics.median(ratios), medians[25], medians[974])
