@@ -7,6 +7,7 @@ import typer
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import AsJson, StoreUrl
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
+from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.errors import AgentError
 
 T = TypeVar("T")
@@ -32,12 +33,13 @@ def gc(
     if age is None and limit is None:
         raise AgentError("say what to remove, with --older-than AGE, --max-bytes SIZE or both")
     files = find_store(store).files
-    runs = collect.list_runs(files)
-    chosen = collect.choose(runs, age, limit)
-    if not dry_run:
-        for run in chosen:
+    with progress("listing the runs") as update:
+        runs = collect.list_runs(files)
+        chosen = collect.choose(runs, age, limit)
+        for run in () if dry_run else chosen:
+            update(f"removing {run.name}")
             collect.remove(files, run)
-        if age is not None:
+        if age is not None and not dry_run:
             collect.forget_dead_nodes(files, age)
     freed = sum(run.size for run in chosen)
     left = sum(run.size for run in runs) - freed

@@ -5,6 +5,7 @@ import typer
 
 from debug_agent.agent.cli.options import RunName, StoreUrl
 from debug_agent.agent.cli.output import say
+from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.cli.ui import open_runs
 from debug_agent.agent.errors import AgentError
 
@@ -23,7 +24,8 @@ def report(
     from debug_agent.agent.ui.report import report as build
 
     chosen = open_runs(store, run).open(run)
-    text = build(chosen, values=dumps)
+    with progress(f"reading run {chosen.name}"):
+        text = build(chosen, values=dumps)
     try:
         output.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +6,7 @@ import typer
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import RunName, StoreUrl
 from debug_agent.agent.cli.output import complain, say
+from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.cli.selection import within
 from debug_agent.agent.errors import AgentError
 
@@ -33,15 +33,10 @@ def trace(
         where = " in those steps and ranks" if steps or ranks else ""
         raise AgentError(f"run {run} has no span or event{where}; {REMEDY}")
     try:
-        with output.open("wb") as file:
-            timeline.write(file, _progress)
+        with output.open("wb") as file, progress("writing the timeline") as update:
+            timeline.write(file, lambda process: update(f"writing {process}"))
     except OSError as error:
         raise AgentError(f"cannot write {output}: {error.strerror}; choose another -o") from None
     if not timeline.spans:
         complain(f"it holds events alone; {REMEDY}")
     say(f"wrote {output} (spans: {timeline.spans}, events: {timeline.events}); Perfetto opens it")
-
-
-def _progress(process: object) -> None:
-    if sys.stderr.isatty():
-        complain(f"writing {process}")

@@ -40,6 +40,8 @@ def _syntax_remedy(what: str, line: str, column: int) -> str:
     if at_fault and not at_fault.isascii():
         name = unicodedata.name(at_fault, f"U+{ord(at_fault):04X}").lower()
         return f"replace the {name} in column {column} with a plain character"
+    if line.lstrip().startswith("```"):
+        return "remove the Markdown fences around the config"
     if "twice" in what or "overwrite" in what:
         return "remove or rename one of the two"
     if "\\" in what or "hex" in what:
