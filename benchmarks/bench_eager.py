@@ -18,6 +18,9 @@ CONFIGS = {IDLE: "", OURS: STATISTICS, WITH_RULE: '[rule.nan]\nwhen = "nonfinite
 @contextmanager
 def attached(watch: Watch, config: str, work: workloads.Workload) -> Iterator[Step]:
     watch(config, work.model, run="bench")  # one run, or the agent would follow dozens
+    for _ in range(2):  # the first step's end lists the sites, and has the agent open the run
+        work.rehearse(work.step)
+    assert adapters.flush()
     yield work.step
     assert watch.status()["dropped"] == 0
     adapters.detach()

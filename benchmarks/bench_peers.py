@@ -66,9 +66,9 @@ def main() -> None:
         report_share(results, OURS, (HOOKS, MSPROBE, NVDLFW), agent)
 
     with watching() as watch:
-        measure(workloads.distilgpt2(), rounds=12, calls=1)
-        measure(workloads.resnet50(), rounds=12, calls=1)
-        measure(workloads.tiny_modules(), rounds=10, calls=4)
+        measure(workloads.distilgpt2(), rounds=10, calls=1)
+        measure(workloads.resnet50(), rounds=10, calls=1)
+        measure(workloads.tiny_modules(), rounds=8, calls=4)
 
 
 if __name__ == "__main__":
