@@ -87,7 +87,7 @@ class Store:
                 if isinstance(error, _FAULTS_IN_THE_SQL):
                     break
                 with self._reading():
-                    if not (self._any_removed(paths, run) or self._find_unreadable(paths)):
+                    if not (self._any_removed(paths, run) or self._find_unreadable(paths, error)):
                         break
         raise failure
 
@@ -189,14 +189,16 @@ class Store:
         now = self._paths(run, paths)
         return any(set(members).difference(now[table]) for table, members in paths.items())
 
-    def _find_unreadable(self, paths: Mapping[str, Sequence[str]]) -> bool:
+    def _find_unreadable(self, paths: Mapping[str, Sequence[str]], cause: Exception) -> bool:
         """Whether a file has been removed since it was listed, or is damaged and now set aside."""
         found = False
         for table, members in paths.items():
             for path in members:
                 try:
-                    file = pa.BufferReader(self.files.read(path))
-                    pq.ParquetFile(file).read().select(SCHEMAS[table].names)
+                    data = self.files.read(path)
+                    pq.ParquetFile(pa.BufferReader(data)).read().select(SCHEMAS[table].names)
+                    if not isinstance(cause, duckdb.BinderException):  # most likely a typo
+                        views.check_readable(data)
                     parquet.read_commits(self.files, path)
                 except Unreachable:
                     raise

@@ -1,7 +1,10 @@
 """Shows a store's files to DuckDB as one view for each table."""
 
 import re
+import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import duckdb
 
@@ -9,6 +12,11 @@ from debug_agent.agent.store.files import Files
 from debug_agent.agent.store.news import EVERY_ROW, News
 from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.agent.store.shards import MERGED_STATS
+
+_CONFIG: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,
+}
 
 
 def tables_in(sql: str) -> list[str]:
@@ -21,9 +29,7 @@ def connect(
     files: Files, paths: Mapping[str, Sequence[str]], news: News | None, *, merged: bool
 ) -> duckdb.DuckDBPyConnection:
     """An in-memory database: nothing is locked, and nothing is written beside the store."""
-    connection = duckdb.connect(
-        config={"autoinstall_known_extensions": False, "python_enable_replacements": False}
-    )
+    connection = duckdb.connect(config=_CONFIG)
     connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
     if not files.is_local:
         connection.register_filesystem(files.fs)
@@ -35,6 +41,19 @@ def connect(
     if merged:
         connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
     return connection
+
+
+def check_readable(data: bytes) -> None:
+    """Raises ValueError for a Parquet file that DuckDB cannot read, as Arrow sometimes can."""
+    # A copy, so that a store which fails just now is not taken for damage.
+    with suppress(OSError), tempfile.NamedTemporaryFile() as copy:
+        copy.write(data)
+        copy.flush()
+        try:
+            with duckdb.connect(config=_CONFIG) as connection:
+                connection.read_parquet(_escaped(copy.name)).to_arrow_table()
+        except (duckdb.Error, OSError) as error:
+            raise ValueError(str(error)) from None
 
 
 def _scans(files: Files, paths: Sequence[str], news: News | None) -> list[str]:
@@ -55,6 +74,10 @@ def _scans(files: Files, paths: Sequence[str], news: News | None) -> list[str]:
 
 
 def _literal(files: Files, path: str) -> str:
-    """DuckDB reads every path as a glob, and a view takes no parameters."""
-    escaped = re.sub(r"[*?\[]", r"[\g<0>]", f"{files.url}/{path}")
-    return "'" + escaped.replace("'", "''") + "'"
+    """A view takes no parameters."""
+    return "'" + _escaped(f"{files.url}/{path}").replace("'", "''") + "'"
+
+
+def _escaped(path: str) -> str:
+    """DuckDB reads every path as a glob."""
+    return re.sub(r"[*?\[]", r"[\g<0>]", path)

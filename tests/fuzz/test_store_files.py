@@ -4,9 +4,10 @@ import json
 import shutil
 import sys
 from contextlib import contextmanager
+from random import Random
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from debug_agent.agent import open_store
@@ -66,6 +67,7 @@ def seqs(store, table):
 
 @examples(40)
 @given(chance=inputs.chances)
+@example(chance=Random(263))  # Arrow reads the file, and DuckDB does not
 def test_a_damaged_table_costs_its_own_rows_at_most(directory, caplog, chance):
     paths = files(directory, "runs/*/*/*.parquet")
     with damaging(chance, paths) as path:
@@ -145,6 +147,7 @@ def test_the_quota_gets_past_a_damaged_file(directory, tmp_path, chance):
 
 @examples(15)
 @given(chance=inputs.chances)
+@example(chance=Random(632))  # Arrow reads the file, and DuckDB does not
 def test_a_tail_gets_past_a_damaged_compacted_file(directory, chance):
     (compacted,) = files(directory, "runs/*/stats/*.to*")
     (first,) = set(files(directory, "runs/*/stats/*-00000000-*")) - {compacted}
