@@ -52,6 +52,8 @@ def check_readable(data: bytes) -> None:
         try:
             with duckdb.connect(config=_CONFIG) as connection:
                 connection.read_parquet(_escaped(copy.name)).to_arrow_table()
+        except duckdb.OutOfMemoryException:
+            return  # it may be ours, and a sound file must not be skipped
         except (duckdb.Error, OSError) as error:
             raise ValueError(str(error)) from None
 

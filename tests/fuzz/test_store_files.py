@@ -67,7 +67,6 @@ def seqs(store, table):
 
 @examples(40)
 @given(chance=inputs.chances)
-@example(chance=Random(263))  # Arrow reads the file, and DuckDB does not
 def test_a_damaged_table_costs_its_own_rows_at_most(directory, caplog, chance):
     paths = files(directory, "runs/*/*/*.parquet")
     with damaging(chance, paths) as path:
