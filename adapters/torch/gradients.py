@@ -53,18 +53,23 @@ class Gradients:
             self._on_leaves.pop().remove()
 
 
+def window_on(base: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
+    """Takes the view's part out of a gradient of `base`. It holds neither of the two."""
+    layout = base.shape, base.stride()
+    window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
+    return lambda gradient: gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*window)
+
+
 def _watch_base(view: Tensor, base: Tensor, hook: _Hook) -> None:
     """An in-place op on a view, such as the output of a Linear on a sequence, cuts the view's node
     out of the graph, hook and all. Its gradient is then a window on that of its base."""
     changed = compat.change_detector(view)
-    window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
-    shape, strides = base.shape, base.stride()
+    window = window_on(base, view)
 
     def base_hook(gradient: Tensor | None) -> None:
         if gradient is not None and not hook.fired and changed():
             with hook.guard, compat.unobserved():
-                laid_out = gradient.new_empty_strided(shape, strides).copy_(gradient)
-                hook.record(*hook.arguments, laid_out.as_strided(*window))
+                hook.record(*hook.arguments, window(gradient))
 
     base.register_hook(unserializable_hook(base_hook))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from debug_agent.adapters.core.session import session
 from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat
+from debug_agent.adapters.torch.gradients import window_on
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.runs import Run, Runs
@@ -118,11 +119,10 @@ def _trace_gradient(tensor: Tensor, mark: int, position: int) -> None:
     base = eager_compat.base_of(tensor)
     if base is None or base.is_leaf or base.dtype is not tensor.dtype:
         return
-    window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-    shape, strides, twin = base.shape, base.stride(), tensor.detach()
+    window, twin = window_on(base, tensor), tensor.detach()
 
     def base_hook(gradient: Tensor | None) -> None:
         if gradient is not None and not fired and eager_compat.version_of(twin) != version:
-            record(gradient.new_empty_strided(shape, strides).copy_(gradient).as_strided(*window))
+            record(window(gradient))
 
     base.register_hook(base_hook)
