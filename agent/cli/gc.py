@@ -36,11 +36,12 @@ def gc(
     with progress("listing the runs") as update:
         runs = collect.list_runs(files)
         chosen = collect.choose(runs, age, limit)
-        for run in () if dry_run else chosen:
-            update(f"removing {run.name}")
-            collect.remove(files, run)
-        if age is not None and not dry_run:
-            collect.forget_dead_nodes(files, age)
+        if not dry_run:
+            for run in chosen:
+                update(f"removing {run.name}")
+                collect.remove(files, run)
+            if age is not None:
+                collect.forget_dead_nodes(files, age)
     freed = sum(run.size for run in chosen)
     left = sum(run.size for run in runs) - freed
     rows = [{"run": run.name, "bytes": run.size, "updated": _date(run.updated)} for run in chosen]
