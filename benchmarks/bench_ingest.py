@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from benchmarks.measure import QUICK, cpu_seconds, judge
+from benchmarks.measure import QUICK, cpu_seconds, judge, megabytes
 from debug_agent.adapters.core.clock import Moment
 from debug_agent.adapters.core.rows import Subject, encode_tables
 from debug_agent.protos import wire_pb2 as wire
@@ -105,10 +105,6 @@ class Tables:
 def field(number: int, message: bytes) -> bytes:
     """An encoded message as a field of another: it is laid out like a Chunk's data."""
     return bytes([number << 3 | 2]) + wire.Chunk(data=message).SerializeToString()[1:]
-
-
-def megabytes(pid: int, field: str) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) * 1024e-6
 
 
 async def measure(agent: Agent) -> None:

@@ -1,5 +1,6 @@
 """`why` on generated stores of 1,024 ranks, beside a bare DuckDB scan of the columns it needs."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.measure import QUICK, compare, judge
+from benchmarks.measure import QUICK, compare, judge, megabytes
 from debug_agent.agent import open_store
 from debug_agent.agent.analysis.why import why
 from debug_agent.agent.store.schemas import SCHEMAS
@@ -79,8 +80,7 @@ def main() -> None:
 
 def peak_megabytes(directory: Path) -> int:
     ask(directory)()
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 // 10**6
+    return int(megabytes(os.getpid(), "VmHWM"))
 
 
 if __name__ == "__main__":
