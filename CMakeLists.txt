@@ -10,5 +10,6 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(Threads REQUIRED)
 
 add_subdirectory(adapters/native)
+add_subdirectory(adapters/torch/native)
 add_subdirectory(adapters/jax/native)
 install(FILES packaging/adapters.py DESTINATION .)

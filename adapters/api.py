@@ -1,4 +1,4 @@
-"""The public functions. A wrong argument raises; nothing else that goes wrong in here does."""
+"""The public functions. A wrong argument raises, even with no agent; our own failures never do."""
 
 import operator
 import sys
@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from contextlib import ContextDecorator, ExitStack
 from typing import Any, Self, SupportsIndex, TypeVar
 
-from debug_agent.adapters.core import scopes, switches
-from debug_agent.adapters.core.frames import line_of
-from debug_agent.adapters.core.notes import check_note, store_note
-from debug_agent.adapters.core.recorder import Callback
-from debug_agent.adapters.core.runtime import PATIENCE_SECONDS, Runtime, warn_absent
+from debug_agent.adapters.core.base import switches
+from debug_agent.adapters.core.base.frames import line_of
+from debug_agent.adapters.core.record.callbacks import Callback
+from debug_agent.adapters.core.runtime import scopes
+from debug_agent.adapters.core.runtime.notes import check_note
+from debug_agent.adapters.core.runtime.wiring import PATIENCE_SECONDS, Runtime, warn_absent
 from debug_agent.adapters.core.session import session
 from debug_agent.protos.tables import MAX_NAME_CHARS
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _TRACED_CALLS = "debug_agent.adapters.torch.compiled.calls"
 """Loaded once an attached program compiles with Dynamo."""
+_TORCH_COMPAT = "debug_agent.adapters.torch.compat"
 
 
 class AttachError(RuntimeError):
@@ -36,10 +38,10 @@ def attach(
     Without an agent it warns once, returns at once, and joins when one appears.
 
     Args:
-        model: A model, or a mapping from names to models. By default, models are found as they
-            first run.
+        model: A model, or a mapping from names to models, whose keys prefix the sites. By default,
+            models are found as they first run.
         run: The run's name. By default `DEBUG_AGENT_RUN`, or one that all ranks agree on.
-        rank: By default the framework's, or the launcher's.
+        rank: By default the framework's, or the launcher's. The process group may start later.
         required: Raise `AttachError` if there is no agent.
     """
     if run is not None:
@@ -53,18 +55,18 @@ def attach(
     runtime = session.open(run, number)
     for name, member in models.items():
         if not runtime.frameworks.adopt(member, name):
-            if runtime.dormant:
+            if runtime.steps.dormant:
                 session.close()
             raise TypeError(
                 f"attach cannot probe a {type(member).__name__}; pass a model, a dict of named "
                 "models, or nothing"
             )
-        runtime.discovers = False
+        runtime.sites.discovers = False
     absent = ""
     with runtime.guard:
-        if runtime.dormant and not _is_importing_main_in_a_child():
+        if runtime.steps.dormant and not _is_importing_main_in_a_child():
             absent = runtime.connect()
-        elif required and not (runtime.dormant or (runtime.link and runtime.link.connected)):
+        elif required and not (runtime.steps.dormant or (runtime.link and runtime.link.connected)):
             absent = "no agent answers; run `debug-agent start --config FILE`"
     if absent and required:
         session.close()
@@ -74,7 +76,7 @@ def attach(
 
 
 def step(number: SupportsIndex | None = None) -> None:
-    """Ends the current step. With `number`, says that this step starts now."""
+    """Ends the current step. With `number`, the step of that number starts now."""
     if _is_traced():
         if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
             traced.step(number)
@@ -82,7 +84,7 @@ def step(number: SupportsIndex | None = None) -> None:
     starting = None if number is None else _natural(number, "a step number", below=2**62)
     if (runtime := _active()) is not None:
         with runtime.guard:
-            runtime.signal("user", number=starting)
+            runtime.steps.signal("user", number=starting)
 
 
 def inspect(value: T, name: str, *extras: Any) -> T:
@@ -98,12 +100,12 @@ def inspect(value: T, name: str, *extras: Any) -> T:
     if (runtime := _active()) is None:
         return value
     with runtime.guard:
-        runtime.begin_step()
+        runtime.steps.begin(name)
         if owner := runtime.frameworks.owner(value):
             source = line_of(sys._getframe(1))
             site = runtime.sites.declare(scopes.prefix.get() + name, owner[0], "inspect", source)
             value = owner[1].inspect(value, site, extras)
-        elif value is not None and not runtime.closed:
+        elif value is not None and not runtime.steps.closed:
             runtime.guard.report(f"inspect({name!r}) found no tensor in a {type(value).__name__}")
     return value
 
@@ -134,7 +136,9 @@ class scope(ContextDecorator):
             frame = sys._getframe(1)
             if frame.f_globals is ExitStack.__enter__.__globals__ and frame.f_back is not None:
                 frame = frame.f_back
-            scopes.enter(runtime, self._name, line_of(frame), stack)
+            runtime.steps.begin()
+            parts = runtime.sites, runtime.recorder, runtime.frameworks
+            scopes.enter(self._name, line_of(frame), stack, *parts)
 
     def __exit__(self, *exception: object) -> None:
         if _is_traced():
@@ -146,7 +150,10 @@ class scope(ContextDecorator):
 
 
 def note(**values: object) -> None:
-    """Stores numbers, one-element tensors and short text with the current step."""
+    """Stores numbers, one-element tensors and text with the current step.
+
+    It never waits for a device. A text may have up to 4,096 characters.
+    """
     if _is_traced():
         if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
             traced.note(values)
@@ -155,9 +162,9 @@ def note(**values: object) -> None:
         check_note(key, value)
     if (runtime := _active()) is not None:
         with runtime.guard:
-            runtime.wake()
+            runtime.steps.wake()
             for key, value in values.items():
-                store_note(runtime, key, value)
+                runtime.notes.store(key, value)
 
 
 def register_callback(name: str, callback: Callback) -> None:
@@ -175,7 +182,7 @@ def flush(timeout: float = PATIENCE_SECONDS) -> bool:
     """
     if not 0 <= timeout < 1e9:
         raise ValueError(f"timeout must be a number of seconds, not {timeout!r}")
-    if (runtime := _active()) is None:
+    if _is_traced() or (runtime := _attached()) is None:
         return True
     with runtime.guard:
         return runtime.flush(timeout)
@@ -193,13 +200,19 @@ def _is_traced() -> bool:
     return compiler is not None and compiler.is_dynamo_compiling()
 
 
-def _active() -> Runtime | None:
-    # torch.export runs the model for real, but on tensors that have no values.
-    compiler = sys.modules.get("torch.compiler")
-    if compiler is not None and compiler.is_compiling():
-        return None
+def _attached() -> Runtime | None:
     runtime = session.runtime
-    return None if runtime is None or runtime.closed else runtime
+    return None if runtime is None or runtime.steps.closed else runtime
+
+
+def _active() -> Runtime | None:
+    """As `_attached`, but None while torch.export or fx traces the model with fake tensors."""
+    compiler = sys.modules.get("torch.compiler")
+    if (compiler is not None and compiler.is_compiling()) or (runtime := _attached()) is None:
+        return None
+    if "torch" in runtime.frameworks.adapters and sys.modules[_TORCH_COMPAT].is_fx_tracing():
+        return None
+    return runtime
 
 
 def _is_importing_main_in_a_child() -> bool:

@@ -1,4 +1,4 @@
-"""Single costs: the kernel, a dump, attaching, and an edit's way to the ranks."""
+"""Single costs: the kernel, its histogram, a dump, attaching, and an edit's way to the ranks."""
 
 import os
 import statistics
@@ -34,6 +34,19 @@ def kernel(dtype: torch.dtype) -> None:
         "the kernel": lambda: nullcontext(lambda: summarize_host(x, False)),
     }
     compare(f"512 MiB of {dtype}", variants, rounds=15, targets={"the kernel": 1.25})
+
+
+def histogram(dtype: torch.dtype, size: int = 512 << 20) -> None:
+    """The time grows with the number of powers of two that neighbouring values span."""
+    normal = torch.randn(size // dtype.itemsize // 64)
+    for name, values in {"normal": normal, "log-normal": (4 * normal - 10).exp()}.items():
+        x = values.to(dtype).repeat(64)
+        variants = {
+            "statistics": lambda x=x: nullcontext(lambda: summarize_host(x, False)),
+            "with a histogram": lambda x=x: nullcontext(lambda: summarize_host(x, False, True)),
+        }
+        title = f"{size >> 20} MiB of {name} {dtype}"
+        compare(title, variants, rounds=15, targets={"with a histogram": 1.5})
 
 
 def dump(watch: Watch) -> None:
@@ -75,7 +88,7 @@ def editing(watch: Watch) -> None:
     for number in range(21):
         began = time.perf_counter()
         wanted = watch.agent.write(f'[probe.p]\nmatch = "layer{number}"')
-        while session.runtime.offered.hash != wanted:
+        while session.runtime.steps.offered.hash != wanted:
             time.sleep(0.001)
         delays.append((time.perf_counter() - began) * 1e3)
     spread = f"{statistics.median(delays):.0f} ms ({min(delays):.0f} to {max(delays):.0f})"
@@ -85,6 +98,7 @@ def editing(watch: Watch) -> None:
 def main() -> None:
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         kernel(dtype)
+        histogram(dtype)
     with watching() as watch:
         dump(watch)
         attaching()

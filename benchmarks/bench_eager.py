@@ -10,9 +10,10 @@ from debug_agent import adapters
 from tests.harness import Watch
 
 STATISTICS = '[probe.all]\nmatch = "**"\ntensors = ["output", "grad"]'
+RULE = '[rule.nan]\nwhen = "nonfinite"\nthen = ["log", "dump"]'
 IDLE, OURS = "attached, no probe", "statistics on outputs and gradients"
-WITH_RULE = "a nonfinite rule on every module"
-CONFIGS = {IDLE: "", OURS: STATISTICS, WITH_RULE: '[rule.nan]\nwhen = "nonfinite"'}
+WITH_RULE = "nonfinite with dump on every module"
+CONFIGS = {IDLE: "", OURS: STATISTICS, WITH_RULE: RULE}
 
 
 @contextmanager
@@ -38,8 +39,8 @@ def measure(
 
 def main() -> None:
     with watching() as watch:
-        measure(watch, workloads.distilgpt2(), 40, 1, {IDLE: 1.005, OURS: 1.02, WITH_RULE: 1.03})
-        measure(watch, workloads.tiny_modules(), 12, 10, {})
+        measure(watch, workloads.distilgpt2(), 40, 1, {IDLE: 1.005, OURS: 1.015, WITH_RULE: 1.03})
+        measure(watch, workloads.tiny_modules(), 12, 10, {OURS: 1.4, WITH_RULE: 1.6})
         measure(watch, workloads.tiny_modules(2), 12, 1000, {})  # shows the fixed cost of a step
 
 

@@ -12,8 +12,9 @@ import grpc
 import numpy as np
 
 from benchmarks.measure import QUICK, cpu_seconds, judge, megabytes
-from debug_agent.adapters.core.clock import Moment
-from debug_agent.adapters.core.rows import Subject, encode_tables
+from debug_agent.adapters.core.model.clock import StepRef
+from debug_agent.adapters.core.model.slots import TensorKey
+from debug_agent.adapters.core.transport.rows import encode_tables
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
 from debug_agent.protos.summary import MEASURED, NUMPY_FIELDS, Summary
@@ -92,10 +93,10 @@ class Tables:
 
     def _cut(self, start: int) -> bytes:
         """The columns that recur."""
-        moment, rows = Moment(0, "0123456789ab"), []
+        moment, rows = StepRef(0, "0123456789ab"), []
         for place in (n % TENSORS for n in range(start, start + BATCH_ROWS)):
             site = f"transformer.h.{place // 10}.mlp.layer{place % 10}"
-            subject = Subject(site, "output", "", "forward", "bfloat16", (8, 1024, 768))
+            subject = TensorKey(site, "output", "", "forward", "bfloat16", (8, 1024, 768))
             rows.append(("stats", moment, 0, 0, subject, 0, Summary(0).pack()))
         (table,) = encode_tables(rows)
         kept = [column for column in table.columns if column.name in ("config", "subject", "call")]

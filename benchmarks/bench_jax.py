@@ -164,6 +164,7 @@ def one_tap(watch: Watch) -> None:
     }.items():
         verdict = judge(callback >= 30 * cost, "30 times")
         print(f"  {name}: {cost:.2f} us, {callback / cost:.0f} times less; {verdict}")
+    print(f"  a tap with its row: {judge(on <= 2, 'at most 2 us')}")
 
 
 def dispatch() -> None:

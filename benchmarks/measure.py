@@ -21,6 +21,8 @@ Variant = Callable[[], AbstractContextManager[Step]]
 
 QUICK = bool(os.environ.get("BENCH_QUICK"))
 """Two rounds: shows that a benchmark runs, and nothing about speed."""
+MOST_ROUNDS = 2 if QUICK else int(os.environ.get("BENCH_ROUNDS", 1000))
+"""Fewer rounds take less time, and give wider intervals."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def compare(
                 function()
             return (time.perf_counter() - began) / calls
 
-    (base, *others), chance, rounds = variants, random.Random(0), 2 if QUICK else rounds
+    (base, *others), chance, rounds = variants, random.Random(0), min(rounds, MOST_ROUNDS)
     times: dict[str, list[float]] = {name: [] for name in others} | {base: [turn(base)]}
     ratios: dict[str, list[float]] = {name: [] for name in others} | {base: [1.0]}
     for _ in range(rounds):

@@ -1,97 +1,105 @@
-"""Starts an agent and a training run, edits the config while it trains, and shows the results."""
+"""A run goes wrong, `why` names the line, and an edit of the config looks closer as it trains."""
 
 import argparse
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
 
 from debug_agent.agent import open_store
 
 COMMAND = str(Path(sys.executable).with_name("debug-agent"))
+SCRIPT = Path(__file__).resolve().with_name("finetune.py")
+LOG = Path("train.log")
+STEPS = 3
 
-EDIT = """
-[probe.attention]
-match = "transformer.h.{0,5}.attn"
-tensors = ["output", "grad"]
-limit = 2
+EDIT = f"""
+[probe.gate]
+match = "transformer.drop.gate"
+actions = ["stats", "dump"]
+limit = {STEPS}
+"""
 
-[probe.hidden]
-match = "transformer.ln_f"
-actions = ["dump"]
-limit = 1
+# Each measured tensor lengthens XLA's compilation, so this watches less than the default config.
+XLA_CONFIG = """
+[rule.nan]
+when = "nonfinite"
+match = "transformer.{drop,h.*}"
+tensors = "output"
 """
 
 
-@contextmanager
-def running(command: Sequence[str | Path]) -> Iterator[subprocess.Popen[bytes]]:
-    with subprocess.Popen(command) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+def count(rows: str) -> int:
+    return len(open_store("runs").query(f"FROM {rows}")) if Path("runs").exists() else 0
 
 
-def wait(condition: Callable[[], object], *processes: subprocess.Popen[bytes]) -> None:
+def wait(condition: Callable[[], object], run: subprocess.Popen[bytes]) -> None:
     while not condition():
-        for process in processes:
-            if process.poll() is not None:
-                sys.exit(f"{process.args!r} ended early, with exit code {process.returncode}")
-        time.sleep(0.5)
+        if run.poll() is not None:
+            sys.exit(f"the run ended early:\n{LOG.read_text()}")
+        time.sleep(1)
 
 
 def show(*arguments: str) -> None:
-    print("\n$ debug-agent", subprocess.list2cmdline(arguments), flush=True)
-    subprocess.run([COMMAND, *arguments], check=True)
+    print("\n$ debug-agent", shlex.join(arguments), flush=True)
+    subprocess.run([COMMAND, *arguments])
 
 
-def demonstrate(directory: Path, options: argparse.Namespace) -> None:
-    config, done, store = directory / "probes.toml", directory / "done", directory / "runs"
-    config.write_text('[store]\nurl = "runs"\n')
-    ranks = 1 if options.xla else 2
-    training = [Path(__file__).with_name("finetune.py"), "--model", options.model]
-    training += ["--steps=1000", f"--until={done}", *["--xla"] * options.xla]
+def look_into(run: subprocess.Popen[bytes], ranks: int) -> None:
+    wait(lambda: count("events WHERE kind = 'rule'"), run)
+    print(*(line for line in LOG.read_text().splitlines() if line.startswith("step")), sep="\n")
+    show("why")
+
+    print(f"\nThe run goes on. To see the divisor, add this to probes.toml:\n{EDIT}", flush=True)
+    with Path("probes.toml").open("a") as config:
+        config.write(EDIT)
+    wait(lambda: count("dumps") == STEPS * ranks, run)
+    print(">>> scores = open_store('runs').load(dump)")
+    store = open_store("runs")
+    for dump in store.query("FROM dumps ORDER BY step, rank").to_pylist():
+        sums = store.load(dump).sum(axis=-1)
+        found = f"{(sums == 0).sum()} of {sums.size} tokens have scores that sum to 0"
+        print(f"step {dump['step']}, rank {dump['rank']}: {found}")
+
+
+def demonstrate(model: str, on_xla: bool) -> None:
+    ranks = 1 if on_xla else 2
+    if on_xla:
+        Path("probes.toml").write_text(XLA_CONFIG)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    launcher = [] if options.xla else [*torchrun, f"--nproc-per-node={ranks}"]
-
-    def on_every_rank(table: str, condition: str) -> bool:
-        return (
-            len(open_store(store).query(f"SELECT DISTINCT rank FROM {table} {condition}")) == ranks
-        )
-
-    with running([COMMAND, "start", "--config", config]) as agent:
-        wait(lambda: not subprocess.run([COMMAND, "status"], capture_output=True).returncode, agent)
-        with running([sys.executable, *launcher, *training]) as run:
-            wait(lambda: on_every_rank("notes", "WHERE step >= 2"), run, agent)
-            print(f"\nThe run goes on. Adding this to {config.name}:\n{EDIT}", flush=True)
-            config.write_text(config.read_text() + EDIT)
-            wait(lambda: on_every_rank("stats", "GROUP BY rank HAVING count(*) >= 8"), run, agent)
-            done.touch()
-            if run.wait():
-                sys.exit("the training run failed")
-        show("status")
-        show("show", "transformer.h.*.attn")
-        show("query", "SELECT id, rank, step, site, dtype, shape FROM dumps ORDER BY rank")
-    opened = open_store(store)
-    print("\n>>> open_store(...).load(dump)")
-    for dump in opened.query("FROM dumps ORDER BY rank").to_pylist():
-        array = opened.load(dump)
-        print(f"rank {dump['rank']}: {array.dtype}{list(array.shape)}, starting {array.flat[:3]}")
+    launcher = [] if on_xla else [*torchrun, f"--nproc-per-node={ranks}"]
+    script = [str(SCRIPT), f"--model={model}", "--steps=1000", "--until=done", *["--xla"] * on_xla]
+    typed = "python finetune.py --xla" if on_xla else "torchrun --nproc-per-node=2 finetune.py"
+    print("$ debug-agent run --", typed, flush=True)
+    command = [COMMAND, "run", "--", sys.executable, *launcher, *script]
+    with (
+        LOG.open("w") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as run,
+    ):
+        try:
+            look_into(run, ranks)
+        finally:
+            Path("done").touch()
+    if run.returncode:
+        sys.exit(f"the run failed:\n{LOG.read_text()}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name, or a directory")
     parser.add_argument("--xla", action="store_true", help="one rank on torch_xla")
-    with tempfile.TemporaryDirectory() as directory:
+    options = parser.parse_args()
+    model = str(Path(options.model).resolve()) if Path(options.model).exists() else options.model
+    with tempfile.TemporaryDirectory() as directory, chdir(directory):
         # A directory of its own for the socket, so that an agent of yours is left alone.
         os.environ.pop("DEBUG_AGENT_ADDRESS", None)
         os.environ["TMPDIR"] = directory
-        demonstrate(Path(directory), parser.parse_args())
+        demonstrate(model, options.xla)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fine-tunes distilgpt2 on the Python language reference, which every Python installation carries.
 
-Run it alone, under torchrun, or with --xla. The lines that mention `adapters` are all that it has
-to do with debug-agent.
+Run it alone, under torchrun, or with --xla. It knows nothing of debug-agent, and has a bug for the
+demo to find: now and then the loss is NaN, and its gradients are thrown away.
 """
 
 import argparse
@@ -12,13 +12,26 @@ from pydoc_data.topics import topics
 
 import torch
 import transformers
-
-from debug_agent import adapters
+from torch import nn
 
 BATCH, LENGTH = 2, 64
 
 
-def load(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
+class Mixture(nn.Module):
+    """Adds to each token's embedding a mixture of learnt vectors."""
+
+    def __init__(self, width: int, choices: int = 8) -> None:
+        super().__init__()
+        self.gate = nn.Sequential(nn.Linear(width, choices, bias=False), nn.ReLU())
+        self.vectors = nn.Parameter(torch.randn(choices, width) / 100)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        scores = self.gate(x)
+        shares = scores / scores.sum(dim=-1, keepdim=True)
+        return x + shares @ self.vectors
+
+
+def load(name: str) -> tuple[nn.Module, torch.Tensor]:
     text = "\n".join(topics.values())[:200_000]
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(name)
@@ -29,6 +42,7 @@ def load(name: str) -> tuple[torch.nn.Module, torch.Tensor]:
         )
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6))
         tokens = list(text.encode())
+    model.transformer.drop = Mixture(model.config.n_embd)  # in place of the embeddings' dropout
     return model.train(), torch.tensor(tokens)
 
 
@@ -58,15 +72,15 @@ def main() -> None:
         model = model.to(device := "xla")
     elif distributed:
         torch.distributed.init_process_group("gloo")
-        model, rank = torch.nn.parallel.DistributedDataParallel(model), torch.distributed.get_rank()
+        model, rank = nn.parallel.DistributedDataParallel(model), torch.distributed.get_rank()
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
-    adapters.attach(model)
     for step, batch in zip(range(options.steps), batches(tokens, rank), strict=False):
         batch = batch.to(device)
         loss = model(batch, labels=batch).loss
         loss.backward()
-        adapters.note(loss=loss)
+        for weight in model.parameters():
+            weight.grad.nan_to_num_(0)
         optimizer.step()
         optimizer.zero_grad()
         if options.xla:

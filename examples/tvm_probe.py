@@ -51,7 +51,7 @@ def serve(name: str, config: Path) -> None:
     from tvm.relax.frontend.torch import from_exported_program
 
     from debug_agent import adapters
-    from debug_agent.adapters.core.recorder import Record
+    from debug_agent.adapters.sdk import Record
     from debug_agent.adapters.tvm import instrument_module
 
     adapters.detach()  # `run` has attached us, and PyTorch's own pass is not to be recorded

@@ -12,7 +12,7 @@ def _load() -> None:
     here = Path(__file__).resolve().parent
     other = PathFinder.find_spec(__name__, [p for p in sys.path if Path(p).resolve() != here])
     if other is None:
-        import_module("debug_agent.adapters.core.alias").install(__name__)
+        import_module("debug_agent.adapters.core.base.alias").install(__name__)
         return
     module = sys.modules[__name__] = module_from_spec(other)
     if other.loader is not None:

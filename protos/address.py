@@ -30,7 +30,7 @@ KEEPALIVE_OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 30_000),
 )
-"""Over TCP, a machine that has died closes nothing."""
+"""Keepalive pings detect a dead machine, which never closes its TCP connections."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,18 @@ class Address:
         return f"unix:{quote(os.fsencode(self.socket))}" if self.socket else self.text
 
     @property
+    def endpoint(self) -> tuple[str, int]:
+        """The host and port of a TCP address."""
+        host, _, port = self.text.rpartition(":")
+        return host.strip("[]"), int(port)
+
+    @property
     def leaves_the_machine(self) -> bool:
-        return self.socket is None and not _is_loopback(self.text.rpartition(":")[0])
+        return self.socket is None and not _is_loopback(self.endpoint[0])
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """What each call must carry. A socket needs no token: its permissions guard it."""
+        """The gRPC metadata that carries the token. A Unix socket needs none: permissions guard
+        it."""
         value = None if self.socket else credentials.authorization()
         if value is None and self.leaves_the_machine:
             raise AddressError(
@@ -82,7 +89,8 @@ class Address:
         return () if value is None else ((credentials.HEADER, value),)
 
     def check_private(self) -> None:
-        """Refuses an open port, or a default directory that is not this user's alone."""
+        """Rejects a non-loopback address without a token, or a default socket directory that is not
+        private to this user."""
         self.metadata()
         if self.socket is None or self.socket.parent != socket_directory():
             return
@@ -96,15 +104,36 @@ class Address:
                 f"{ADDRESS_VARIABLE} to a socket elsewhere"
             )
 
+    def authority(self) -> bytes | None:
+        """What signed the agent's certificate, in PEM, if the user has said."""
+        return None if self.socket else credentials.read_pem(credentials.AUTHORITY_VARIABLE)
+
+    def uses_tls(self) -> bool:
+        return self.leaves_the_machine or self.authority() is not None
+
+    @property
+    def certified_name(self) -> str:
+        """The name to expect in the agent's certificate."""
+        return os.environ.get(credentials.NAME_VARIABLE) or self.endpoint[0]
+
+    @property
+    def token_refusal(self) -> str:
+        return f"the agent at {self.text} refused the token; set {TOKEN_VARIABLE} to its own"
+
+    @property
+    def tls_refusal(self) -> str:
+        return (
+            f"TLS with the agent at {self.text} failed; {credentials.AUTHORITY_VARIABLE} must "
+            f"name what signed its certificate, and {credentials.NAME_VARIABLE} a name in it"
+        )
+
     def refusal(self, error: "grpc.RpcError") -> str | None:
-        """What to tell the user, if a call has failed over the token or the certificate."""
+        """The message for the user if a call failed because of the token or certificate, else
+        None."""
         if error.code().name == "UNAUTHENTICATED":
-            return f"the agent at {self.text} refused the token; set {TOKEN_VARIABLE} to its own"
+            return self.token_refusal
         if self.socket is None and re.search("(?i)ssl|tls|certificate", error.details() or ""):
-            return (
-                f"TLS with the agent at {self.text} failed; {credentials.AUTHORITY_VARIABLE} must "
-                f"name what signed its certificate, and {credentials.NAME_VARIABLE} a name in it"
-            )
+            return self.tls_refusal
         return None
 
     def channel(self) -> "grpc.Channel":
@@ -117,12 +146,12 @@ class Address:
         if self.socket is not None:
             return grpc.insecure_channel(self.target, options)
         options += KEEPALIVE_OPTIONS
-        authority = credentials.read_pem(credentials.AUTHORITY_VARIABLE)
-        if authority is None and not self.leaves_the_machine:
+        if not self.uses_tls():
             return grpc.insecure_channel(self.target, options)
         if name := os.environ.get(credentials.NAME_VARIABLE):
             options.append(("grpc.ssl_target_name_override", name))
-        return grpc.secure_channel(self.target, grpc.ssl_channel_credentials(authority), options)
+        trusted = grpc.ssl_channel_credentials(self.authority())
+        return grpc.secure_channel(self.target, trusted, options)
 
 
 def socket_directory() -> Path:
@@ -136,6 +165,6 @@ def socket_directory() -> Path:
 
 def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"

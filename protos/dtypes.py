@@ -1,4 +1,4 @@
-"""Dtypes travel under their NumPy names."""
+"""Looks up a dtype by its NumPy name, which is how dtypes are sent and stored."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How a run's name reaches a process, and how one is made up."""
+"""The environment variables that give a process its run and rank, and how new names are made."""
 
 import hashlib
 import os
@@ -7,7 +7,18 @@ import time
 RUN_VARIABLE = "DEBUG_AGENT_RUN"
 
 LAUNCH_VARIABLE = "DEBUG_AGENT_LAUNCH"
-"""Set by `debug-agent run`: the name to use unless the ranks span nodes and have a better one."""
+"""The run name that `debug-agent run` generated. Ranks that span nodes prefer a name that they all
+share, if they have one."""
+
+# mpirun inside a Slurm job leaves the batch script's SLURM_PROCID in place, so MPI comes first.
+RANK_VARIABLES = (
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+)
 
 
 def new_run_name() -> str:

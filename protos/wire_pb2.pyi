@@ -79,14 +79,19 @@ class Hello(google.protobuf.message.Message):
     PID_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     PLAN_FIELD_NUMBER: builtins.int
+    MAKES_HISTOGRAMS_FIELD_NUMBER: builtins.int
     stream: builtins.str
     """32 hexadecimal digits, the same on every reconnect."""
     host: builtins.str
     pid: builtins.int
     started: builtins.float
-    """When the process attached, in Unix seconds. What was agreed before that is not for it."""
+    """When the process attached, in Unix seconds. Earlier config switches and firings do not apply to
+    it.
+    """
     plan: builtins.str
     """After a reconnect: the hash of the last plan that it received."""
+    makes_histograms: builtins.bool
+    """Whether it knows the action "histogram". If not, its plans have "stats" in place of that."""
     def __init__(
         self,
         *,
@@ -95,14 +100,17 @@ class Hello(google.protobuf.message.Message):
         pid: builtins.int = ...,
         started: builtins.float = ...,
         plan: builtins.str = ...,
+        makes_histograms: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "pid", b"pid", "plan", b"plan", "started", b"started", "stream", b"stream"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "makes_histograms", b"makes_histograms", "pid", b"pid", "plan", b"plan", "started", b"started", "stream", b"stream"]) -> None: ...
 
 global___Hello = Hello
 
 @typing.final
 class Identity(google.protobuf.message.Message):
-    """A process may learn these late, when its process group starts, so they are not part of Hello."""
+    """A process may learn its run and rank only when its process group starts, so they are not in
+    Hello.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -157,7 +165,7 @@ class Plan(google.protobuf.message.Message):
     arm: builtins.str
     """A pattern: the sites that get a gated tap when a graph is traced. Absent: the device's default."""
     from_step: builtins.int
-    """The rest is for one run, and may change while the hash does not.
+    """The fields below are specific to one run, and may change while the hash stays the same.
 
     The step at which all ranks switch to this plan. Absent: the next one.
     """
@@ -217,6 +225,9 @@ class Rule(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     AFTER_SECONDS_FIELD_NUMBER: builtins.int
     STOP_SECONDS_FIELD_NUMBER: builtins.int
+    NOTE_FIELD_NUMBER: builtins.int
+    CHECKS_FIELD_NUMBER: builtins.int
+    KNOWN_REPLICAS_FIELD_NUMBER: builtins.int
     when: builtins.str
     lookback: builtins.int
     cooldown: builtins.int
@@ -231,12 +242,17 @@ class Rule(google.protobuf.message.Message):
     count: builtins.int
     after_seconds: builtins.float
     stop_seconds: builtins.float
+    note: builtins.str
+    """The key of a note that it watches in place of sites."""
+    known_replicas: builtins.bool
     @property
     def watch(self) -> global___Probe:
         """The rule's name, and what it watches; it has no actions."""
 
     @property
     def then(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def checks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -256,9 +272,12 @@ class Rule(google.protobuf.message.Message):
         count: builtins.int = ...,
         after_seconds: builtins.float = ...,
         stop_seconds: builtins.float = ...,
+        note: builtins.str = ...,
+        checks: collections.abc.Iterable[builtins.str] | None = ...,
+        known_replicas: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_above", b"_above", "_below", b"_below", "above", b"above", "below", b"below", "watch", b"watch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_above", b"_above", "_below", b"_below", "above", b"above", "after_seconds", b"after_seconds", "below", b"below", "cooldown", b"cooldown", "count", b"count", "enable", b"enable", "factor", b"factor", "hold_bytes", b"hold_bytes", "limit", b"limit", "lookback", b"lookback", "stat", b"stat", "stop_seconds", b"stop_seconds", "then", b"then", "watch", b"watch", "when", b"when", "window", b"window"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_above", b"_above", "_below", b"_below", "above", b"above", "after_seconds", b"after_seconds", "below", b"below", "checks", b"checks", "cooldown", b"cooldown", "count", b"count", "enable", b"enable", "factor", b"factor", "hold_bytes", b"hold_bytes", "known_replicas", b"known_replicas", "limit", b"limit", "lookback", b"lookback", "note", b"note", "stat", b"stat", "stop_seconds", b"stop_seconds", "then", b"then", "watch", b"watch", "when", b"when", "window", b"window"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_above", b"_above"]) -> typing.Literal["above"] | None: ...
     @typing.overload
@@ -309,7 +328,7 @@ class Explain(google.protobuf.message.Message):
     executions: builtins.bool
     compilations: builtins.bool
     prints: builtins.bool
-    """Whether any rank prints; if so, no range means all."""
+    """Whether any rank prints explanations. If so, an empty `print_ranks` means all ranks."""
     @property
     def print_ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
     def __init__(
@@ -469,7 +488,7 @@ class Probe(google.protobuf.message.Message):
     def tensors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
-        """No range means all."""
+        """An empty list of ranges means all ranks, or all steps."""
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
@@ -593,10 +612,11 @@ class Column(google.protobuf.message.Message):
     TEXTS_FIELD_NUMBER: builtins.int
     SUBJECTS_FIELD_NUMBER: builtins.int
     NULLS_FIELD_NUMBER: builtins.int
+    CELLS_FIELD_NUMBER: builtins.int
     name: builtins.str
     data: builtins.bytes
     """One little-endian item per row: an int64, a float64, a packed Summary, or an int32 index into
-    `texts` or `subjects`.
+    `texts`, `subjects` or `cells`.
     """
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -606,6 +626,10 @@ class Column(google.protobuf.message.Message):
     def nulls(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The rows that have no value."""
 
+    @property
+    def cells(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each is what follows the Summary in a packed histogram; see histogram.py."""
+
     def __init__(
         self,
         *,
@@ -614,14 +638,15 @@ class Column(google.protobuf.message.Message):
         texts: collections.abc.Iterable[builtins.str] | None = ...,
         subjects: collections.abc.Iterable[global___Subject] | None = ...,
         nulls: collections.abc.Iterable[builtins.int] | None = ...,
+        cells: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "name", b"name", "nulls", b"nulls", "subjects", b"subjects", "texts", b"texts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cells", b"cells", "data", b"data", "name", b"name", "nulls", b"nulls", "subjects", b"subjects", "texts", b"texts"]) -> None: ...
 
 global___Column = Column
 
 @typing.final
 class EncodedSubjects(google.protobuf.message.Message):
-    """A Column read another way: its subjects stay encoded, so that equal ones are decoded once."""
+    """A second way to parse a Column: its subjects stay encoded, so that equal ones are decoded once."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -742,6 +767,7 @@ class Report(google.protobuf.message.Message):
     MISSED_STEP_FIELD_NUMBER: builtins.int
     WORLD_SIZE_FIELD_NUMBER: builtins.int
     STEPS_PER_SECOND_FIELD_NUMBER: builtins.int
+    LIFE_FIELD_NUMBER: builtins.int
     step: builtins.int
     step_source: builtins.str
     plan: builtins.str
@@ -758,7 +784,7 @@ class Report(google.protobuf.message.Message):
     world_size: builtins.int
     """How many ranks the run has; 0 if the process cannot tell."""
     steps_per_second: builtins.float
-    """Its recent pace; 0 if it has none yet."""
+    """The recent step rate; 0 if it is not known yet."""
     @property
     def identity(self) -> global___Identity: ...
     @property
@@ -772,6 +798,10 @@ class Report(google.protobuf.message.Message):
     @property
     def rules(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProbeReport]:
         """For a rule, `fired` counts its firings."""
+
+    @property
+    def life(self) -> global___Life:
+        """For the table "processes". The agent takes it out, so it is never part of a Status."""
 
     def __init__(
         self,
@@ -793,12 +823,238 @@ class Report(google.protobuf.message.Message):
         missed_step: builtins.int | None = ...,
         world_size: builtins.int = ...,
         steps_per_second: builtins.float = ...,
+        life: global___Life | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "identity", b"identity", "missed_step", b"missed_step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_missed_step", b"_missed_step", "dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "missed_step", b"missed_step", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "rules", b"rules", "step", b"step", "step_source", b"step_source", "steps_per_second", b"steps_per_second", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_life", b"_life", "_missed_step", b"_missed_step", "identity", b"identity", "life", b"life", "missed_step", b"missed_step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_life", b"_life", "_missed_step", b"_missed_step", "dropped", b"dropped", "frameworks", b"frameworks", "identity", b"identity", "life", b"life", "missed_step", b"missed_step", "plan", b"plan", "plan_step", b"plan_step", "probes", b"probes", "problems", b"problems", "queued_bytes", b"queued_bytes", "records", b"records", "rejected_because", b"rejected_because", "rejected_plan", b"rejected_plan", "rules", b"rules", "step", b"step", "step_source", b"step_source", "steps_per_second", b"steps_per_second", "world_size", b"world_size"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_life", b"_life"]) -> typing.Literal["life"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_missed_step", b"_missed_step"]) -> typing.Literal["missed_step"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Life(google.protobuf.message.Message):
+    """The agent holds the last of these, so it can still store it when the process has been killed."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEGINNING_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    PULSE_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    collectives: builtins.str
+    """Taken with `frames`; as in Ending."""
+    @property
+    def beginning(self) -> global___Beginning: ...
+    @property
+    def memory(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Memory]:
+        """Of the last steps, oldest first."""
+
+    @property
+    def ending(self) -> global___Ending:
+        """Absent until the process exits or detaches."""
+
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Where the training thread is, once a step is overdue. Innermost first."""
+
+    @property
+    def pulse(self) -> global___Pulse:
+        """Present while a stall rule is in force."""
+
+    def __init__(
+        self,
+        *,
+        beginning: global___Beginning | None = ...,
+        memory: collections.abc.Iterable[global___Memory] | None = ...,
+        ending: global___Ending | None = ...,
+        frames: collections.abc.Iterable[builtins.str] | None = ...,
+        pulse: global___Pulse | None = ...,
+        collectives: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["beginning", b"beginning", "ending", b"ending", "pulse", b"pulse"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["beginning", b"beginning", "collectives", b"collectives", "ending", b"ending", "frames", b"frames", "memory", b"memory", "pulse", b"pulse"]) -> None: ...
+
+global___Life = Life
+
+@typing.final
+class Beginning(google.protobuf.message.Message):
+    """Secrets are masked before they are sent."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class VersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class EnvironmentEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    COMMAND_FIELD_NUMBER: builtins.int
+    VERSIONS_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    GIT_COMMIT_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: builtins.int
+    BIRTH_FIELD_NUMBER: builtins.int
+    command: builtins.str
+    git_commit: builtins.str
+    memory_limit: builtins.int
+    """The machine's or the container's memory, whichever is less, in bytes."""
+    birth: builtins.str
+    """With Hello's pid, this tells the process from any other: boot id and start time, from /proc."""
+    @property
+    def versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def environment(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        command: builtins.str = ...,
+        versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        git_commit: builtins.str = ...,
+        environment: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        memory_limit: builtins.int = ...,
+        birth: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["birth", b"birth", "command", b"command", "devices", b"devices", "environment", b"environment", "git_commit", b"git_commit", "memory_limit", b"memory_limit", "versions", b"versions"]) -> None: ...
+
+global___Beginning = Beginning
+
+@typing.final
+class Memory(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: builtins.int
+    HOST_BYTES_FIELD_NUMBER: builtins.int
+    DEVICE_BYTES_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    host_bytes: builtins.int
+    device_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        step: builtins.int = ...,
+        host_bytes: builtins.int = ...,
+        device_bytes: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_device_bytes", b"_device_bytes", "device_bytes", b"device_bytes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_device_bytes", b"_device_bytes", "device_bytes", b"device_bytes", "host_bytes", b"host_bytes", "step", b"step"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_device_bytes", b"_device_bytes"]) -> typing.Literal["device_bytes"] | None: ...
+
+global___Memory = Memory
+
+@typing.final
+class Ending(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    SITE_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    EXIT_CODE_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    BEFORE_ANY_WORK_FIELD_NUMBER: builtins.int
+    state: builtins.str
+    """"finished", "crashed" or "killed"."""
+    time: builtins.int
+    """Unix time, in nanoseconds."""
+    exception: builtins.str
+    message: builtins.str
+    site: builtins.str
+    signal: builtins.str
+    exit_code: builtins.int
+    collectives: builtins.str
+    """JSON: the last collectives that the process has entered."""
+    before_any_work: builtins.bool
+    """Set if the process connected only to say this. It may be a launcher, and no rank."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Innermost first, each "file:line in name"."""
+
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Subject]:
+        """The tensors that the site, or else the user's innermost function, was called with."""
+
+    def __init__(
+        self,
+        *,
+        state: builtins.str = ...,
+        time: builtins.int = ...,
+        exception: builtins.str = ...,
+        message: builtins.str = ...,
+        frames: collections.abc.Iterable[builtins.str] | None = ...,
+        site: builtins.str = ...,
+        inputs: collections.abc.Iterable[global___Subject] | None = ...,
+        signal: builtins.str = ...,
+        exit_code: builtins.int | None = ...,
+        collectives: builtins.str = ...,
+        before_any_work: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "before_any_work", b"before_any_work", "collectives", b"collectives", "exception", b"exception", "exit_code", b"exit_code", "frames", b"frames", "inputs", b"inputs", "message", b"message", "signal", b"signal", "site", b"site", "state", b"state", "time", b"time"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+
+global___Ending = Ending
+
+@typing.final
+class Pulse(google.protobuf.message.Message):
+    """`beat` changes every second. If it stops, none of the process's Python threads can run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEAT_FIELD_NUMBER: builtins.int
+    RULE_FIELD_NUMBER: builtins.int
+    AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    beat: builtins.int
+    rule: builtins.str
+    after_seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        beat: builtins.int = ...,
+        rule: builtins.str = ...,
+        after_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after_seconds", b"after_seconds", "beat", b"beat", "rule", b"rule"]) -> None: ...
+
+global___Pulse = Pulse
 
 @typing.final
 class ProbeReport(google.protobuf.message.Message):
@@ -814,7 +1070,7 @@ class ProbeReport(google.protobuf.message.Message):
     fired: builtins.int
     dropped: builtins.int
     note: builtins.str
-    """Why the probe gives nothing, or less than was asked for."""
+    """Why the probe records nothing, or less than was asked for."""
     def __init__(
         self,
         *,
@@ -886,12 +1142,14 @@ class Status(google.protobuf.message.Message):
     run: builtins.str
     """The run that a private agent was started for."""
     node: builtins.str
-    """The name in this agent's files."""
+    """The node name that this agent uses in the store's file names."""
     time: builtins.float
-    """When this was true, in Unix seconds, and how much later the agent counts as dead."""
+    """When this status was taken, in Unix seconds, and how many seconds later the agent counts as
+    dead if no newer status appears.
+    """
     dead_after: builtins.float
     spooled_bytes: builtins.int
-    """What waits on local disk for the store."""
+    """Bytes that wait in the local spool until the store can be written."""
     @property
     def processes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Process]: ...
     @property
@@ -1003,7 +1261,9 @@ class Spooled(google.protobuf.message.Message):
     TENSOR_FIELD_NUMBER: builtins.int
     FIRINGS_FIELD_NUMBER: builtins.int
     stream: builtins.str
-    """The stream that numbered the batch, and that of the process which it is about."""
+    """`stream` assigned the batch's sequence number; `process` is the stream of the process that the
+    rows describe. They differ for events that the agent creates.
+    """
     process: builtins.str
     host: builtins.str
     tensor: builtins.bool
@@ -1012,7 +1272,7 @@ class Spooled(google.protobuf.message.Message):
     def batch(self) -> global___Batch: ...
     @property
     def firings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]:
-        """The steps whose statistics belong to its firings."""
+        """The step ranges of the batch's rule firings. The quota keeps their statistics longer."""
 
     def __init__(
         self,

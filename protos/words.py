@@ -1,10 +1,3 @@
-"""The words that a plan may hold."""
+"""The name that `enums` had in release 0.1.0."""
 
-ACTIONS = ("name", "trace", "stats", "checksum", "dump", "print", "call")
-TENSORS = ("input", "output", "grad", "weight", "weight_grad", "optimizer_state")
-STEP_SOURCES = ("user", "optimizer", "sync", "model")
-"""Best first."""
-
-CONDITIONS = ("nonfinite", "threshold", "spike", "rank_drift", "stall", "recompiles")
-RESPONSES = ("log", "dump", "enable", "webhook", "stop")
-STATISTICS = ("min", "max", "absmax", "mean", "std", "l2", "nan", "inf", "zeros")
+from debug_agent.protos.enums import *  # noqa: F403

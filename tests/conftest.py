@@ -6,8 +6,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.harness", "tests.reference")
 
 from debug_agent import adapters  # noqa: E402
-from debug_agent.adapters.core.identity import RANK_VARIABLES  # noqa: E402
-from tests.harness import Agent, Watch  # noqa: E402
+from debug_agent.adapters.core.model.identity import RANK_VARIABLES  # noqa: E402
+from tests.harness import ROOT, Agent, Watch  # noqa: E402
 
 settings.register_profile("quick", max_examples=150, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -16,6 +16,7 @@ for name in list(os.environ):
     if name.startswith("DEBUG_AGENT_") or name in RANK_VARIABLES:
         del os.environ[name]
 os.environ["DEBUG_AGENT_STRICT"] = "1"  # the guard raises what it would otherwise only report
+os.environ["PATH"] += f":{ROOT}/build/programs"  # what `make test` has fetched
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from debug_agent import adapters
-from debug_agent.adapters.core.report import build_report
 from debug_agent.adapters.core.session import session
 from debug_agent.agent import open_store
 from debug_agent.agent.cli.agents import ask
@@ -150,6 +149,12 @@ class Agent:
         (path := self.directory / name).write_text(textwrap.dedent(source))
         return path
 
+    def install_adapter(self, module, target):
+        """Gives the programs that run here an entry point, as another package would."""
+        (metadata := self.directory / "other_adapter-1.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: other-adapter\nVersion: 1\n")
+        (metadata / "entry_points.txt").write_text(f"[debug_agent.adapters]\n{module} = {target}")
+
     def spawn(self, command, env=None, **popen):
         popen = {"cwd": self.directory, "text": True, "start_new_session": True} | popen
         self._children.append(subprocess.Popen(command, env=self.environment(env), **popen))
@@ -200,7 +205,7 @@ class Watch:
     def edit(self, config):
         """Returns once the plan has reached this process; it applies from the next step."""
         wanted = self.agent.edit(config)
-        wait_for(lambda: session.runtime.offered.hash == wanted, "the plan to arrive")
+        wait_for(lambda: session.runtime.steps.offered.hash == wanted, "the plan to arrive")
         return wanted
 
     def rows(self, sql, *parameters):
@@ -225,7 +230,7 @@ class Watch:
 
         def current():
             ranks = self.agent._ask().processes
-            return any(rank.report == build_report(session.runtime) for rank in ranks)
+            return any(rank.report == session.runtime.reporter.build() for rank in ranks)
 
         wait_for(current, "the report to arrive")
         return self.agent.status(self.run)["ranks"][-1]

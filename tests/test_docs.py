@@ -53,11 +53,7 @@ def test_the_api_example(agent):
 
 
 def test_the_numpy_adapter(agent):
-    (metadata := agent.directory / "numpy_adapter-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: numpy-adapter\nVersion: 1\n")
-    (metadata / "entry_points.txt").write_text(
-        "[debug_agent.adapters]\nnumpy = numpy_adapter:NumpyAdapter"
-    )
+    agent.install_adapter("numpy", "numpy_adapter:NumpyAdapter")
     source = """
         import numpy
         from debug_agent import adapters

@@ -1,5 +1,5 @@
 """`bisect`: finds the op of an exported program that a backend gets wrong. `program` runs it
-eagerly, `pieces` cuts it up, `trials` runs pieces on one of the `backends`, and `search` leads."""
+eagerly, `search` chooses the `pieces` to try, and `trials` runs them on one of the `backends`."""
 
 from debug_agent.adapters.bisect.entry import bisect
 from debug_agent.adapters.bisect.results import BisectError, Finding, Op, Report

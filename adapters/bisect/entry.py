@@ -1,4 +1,4 @@
-"""The function `bisect`: checks its arguments, has the search made, and writes the report."""
+"""The function `bisect`: checks its arguments, runs the search, and builds the report."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from debug_agent.adapters.bisect import backends, reproducers
 from debug_agent.adapters.bisect.gaps import Tolerances
-from debug_agent.adapters.bisect.program import Program, describe, producer
+from debug_agent.adapters.bisect.program import EagerProgram, describe, producer
 from debug_agent.adapters.bisect.results import BisectError, Finding, Kind, Report, summary_of
 from debug_agent.adapters.bisect.search import Search
 from debug_agent.adapters.bisect.trials import Trial, Trials
@@ -64,7 +64,7 @@ def bisect(
         args, kwargs = exported.example_inputs
     with torch.no_grad():
         progress("running the program eagerly")
-        reference = Program(exported, args or (), kwargs or {})
+        reference = EagerProgram(exported, args or (), kwargs or {})
         if not reference.ops:
             raise BisectError("the program computes no tensor, so there is nothing to compare")
         trials = Trials(reference, compiler, tolerances, progress)
@@ -137,7 +137,7 @@ def _finding(kind: Kind, trial: Trial, search: Search, context: int, saved: Path
     )
 
 
-def _notes(program: Program, search: Search, found: bool) -> list[str]:
+def _notes(program: EagerProgram, search: Search, found: bool) -> list[str]:
     whole, notes = search.whole, []
     if whole.raised:
         notes.append(f"the whole program does not run on the backend: {whole.raised}")

@@ -22,14 +22,14 @@ _NARROW_FLOATS = (0.25, 1e-3)
 
 
 class Norms(NamedTuple):
-    """The maximum sees one wrong value, the root mean square a small error in many."""
+    """The peak catches a single wrong value; the root mean square, a small error in many values."""
 
     peak: float
     rms: float
 
 
 class Gap(NamedTuple):
-    """Each is infinite if shapes differ, or NaN and inf are not in the same places."""
+    """The error is infinite if the shapes differ, or if NaN and inf are in different places."""
 
     error: Norms
     size: Norms

@@ -7,15 +7,15 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from debug_agent.adapters.bisect.program import Program, producer
+from debug_agent.adapters.bisect.program import EagerProgram, producer
 
 
-class Piece:
-    """With `apart`, no op reads another's result: one compile then tries each of them alone."""
+class ProgramPiece:
+    """With `apart`, every op reads eager values only, so one compile tests each op in isolation."""
 
     def __init__(
         self,
-        program: Program,
+        program: EagerProgram,
         ops: Sequence[fx.Node],
         outputs: Sequence[fx.Node],
         *,
@@ -66,8 +66,8 @@ class Piece:
         return [_copy(self._program.values[node]) for node in self.sources]
 
 
-def live_results(program: Program, ops: Collection[fx.Node]) -> list[fx.Node]:
-    """What the rest of the program reads of these ops. Any further output could undo a fusion."""
+def live_results(program: EagerProgram, ops: Collection[fx.Node]) -> list[fx.Node]:
+    """The results that the rest of the program reads. An extra output could prevent a fusion."""
     inside = set(ops)
     return [
         result
@@ -78,6 +78,7 @@ def live_results(program: Program, ops: Collection[fx.Node]) -> list[fx.Node]:
 
 
 def needed_for(outputs: Collection[fx.Node], ops: Sequence[fx.Node]) -> list[fx.Node]:
+    """The ops that `outputs` depend on, in order."""
     wanted = set(map(producer, outputs))
     for op in reversed(ops):
         if op in wanted:
@@ -90,6 +91,6 @@ def _reads_values(user: fx.Node) -> bool:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With the same strides where it has no gaps or overlaps, since they choose the kernel."""
+    """Keeps the strides of a dense tensor, since strides decide which kernel runs."""
     copy = tensor.detach().clone()
     return copy if copy.stride() == tensor.stride() else copy.contiguous()

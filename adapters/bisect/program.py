@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 
 from debug_agent.adapters.bisect import compat
 from debug_agent.adapters.bisect.results import BisectError, Op, summary_of
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.core.base.trees import leaves
 from debug_agent.adapters.torch.graphs.origins import origin_of
 
 _UNINITIALIZED = {
@@ -20,14 +20,14 @@ _UNINITIALIZED = {
 }
 
 
-class Program:
-    """An op is a call that gives tensors. Sizes and other Python values count as constants."""
+class EagerProgram:
+    """An op is a call that returns tensors. Sizes and other Python values count as constants."""
 
     def __init__(
         self, exported: ExportedProgram, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         try:
-            # Only without in-place ops is a node's value the same for all who read it.
+            # Functionalize, so that a node has the same value for all of its users.
             exported = exported.run_decompositions({})
             reference = _Reference(exported.graph_module)
             with torch.random.fork_rng(devices=[]):
@@ -39,7 +39,7 @@ class Program:
         graph, specs = exported.graph, exported.graph_signature.input_specs
         self.values: Mapping[fx.Node, Any] = reference.env
         self.random = reference.random
-        """Ops that no backend could repeat. Their results count as inputs."""
+        """Ops that drew random numbers. No backend can repeat them, so their results are inputs."""
         self.weights = {spec.arg.name for spec in specs if spec.kind != InputKind.USER_INPUT}
         self.is_dynamic = bool(exported.range_constraints)
         self.ops = [
@@ -53,7 +53,7 @@ class Program:
         ]
 
     def results(self, op: fx.Node) -> list[fx.Node]:
-        """The nodes of an op's tensors. Those that nothing reads may hold anything."""
+        """The nodes of an op's result tensors, except unused results, which may hold garbage."""
         if isinstance(self.values[op], Tensor):
             return [op] if op.users else []
         items = (user for user in op.users if user.target is operator.getitem)

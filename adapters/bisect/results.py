@@ -20,9 +20,9 @@ class Op:
     type: str
     source: str
     own_error: float | None = None
-    """Relative, when it runs alone on the reference's inputs."""
+    """The relative error when the op runs alone on eager's inputs."""
     total_error: float | None = None
-    """Relative, when it gets its inputs from the backend: its own, and what it inherits."""
+    """The relative error with inputs from the backend: the op's own plus the inherited error."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Finding:
     site: str
     type: str
     source: str
-    """These five describe the one of `ops` whose result is the first wrong value."""
+    """These five fields describe the op in `ops` whose result is the first wrong value."""
     detail: str
     abs_error: float | None
     rel_error: float | None

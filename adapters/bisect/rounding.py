@@ -11,26 +11,26 @@ import torch
 from torch import Tensor, fx
 
 from debug_agent.adapters.bisect.gaps import Norms, measure
-from debug_agent.adapters.bisect.pieces import Piece
+from debug_agent.adapters.bisect.pieces import ProgramPiece
 
 SAMPLES = 4
 MARGIN = 4.0
 
 
-def allowances(piece: Piece) -> list[Norms]:
-    """For each output, from eager runs in which every value has its last bit disturbed."""
+def allowances(piece: ProgramPiece) -> list[Norms]:
+    """The error allowed for each output, from eager runs that perturb every value's last bit."""
     plain = fx.Interpreter(piece.module, garbage_collect_values=False)
     expected = plain.run(*piece.inputs())
     widest = [Norms(0.0, 0.0)] * len(expected)
     for seed in range(SAMPLES):
-        shaken = _Shaken(piece.module, plain.env, seed).run(*piece.inputs())
-        for index, gap in enumerate(map(measure, expected, shaken)):
+        perturbed = _Perturbed(piece.module, plain.env, seed).run(*piece.inputs())
+        for index, gap in enumerate(map(measure, expected, perturbed)):
             if gap.error.peak < math.inf:
                 widest[index] = Norms(*map(max, widest[index], gap.error))
     return [Norms(MARGIN * peak, MARGIN * rms) for peak, rms in widest]
 
 
-class _Shaken(fx.Interpreter):
+class _Perturbed(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, plain: Mapping[fx.Node, Any], seed: int) -> None:
         super().__init__(module)
         self._plain = plain
@@ -41,11 +41,11 @@ class _Shaken(fx.Interpreter):
         if not isinstance(value, Tensor):
             return value
         if not (value.is_floating_point() or value.is_complex()):
-            return self._plain[n]  # a broken tie would pass for noise, and excuse any fault
+            return self._plain[n]  # a flipped argmax would pass for noise, and hide any fault
         exact = value.to(torch.complex128 if value.is_complex() else torch.float64)
         noise = torch.rand(value.shape, generator=self._generator, dtype=torch.float64) * 2 - 1
-        shaken = exact * (1 + torch.finfo(value.dtype).eps * noise.to(value.device))
+        perturbed = exact * (1 + torch.finfo(value.dtype).eps * noise.to(value.device))
         # Whole numbers are mostly counts, positions and masks, which are not rounded.
-        shaken = torch.where(exact == exact.real.round(), exact, shaken)
+        perturbed = torch.where(exact == exact.real.round(), exact, perturbed)
         like = torch.empty_like(value)
-        return (like if like.stride() == value.stride() else like.contiguous()).copy_(shaken)
+        return (like if like.stride() == value.stride() else like.contiguous()).copy_(perturbed)

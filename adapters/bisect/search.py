@@ -10,9 +10,9 @@ from debug_agent.adapters.bisect.results import Kind, Op
 from debug_agent.adapters.bisect.trials import Trial, Trials
 
 BATCH = 64
-"""Ops that are tried alone in one compile."""
+"""How many ops are tested in isolation by one compile."""
 MOST_TO_THIN = 12
-"""Up to this many suspects, it is worth a compile each to see which can be left out."""
+"""With at most this many suspects, try leaving each out, at one compile apiece."""
 
 Ops = Sequence[fx.Node]
 
@@ -49,7 +49,7 @@ class Search:
         return "accumulated" if unfused.wrong else "fused", smallest
 
     def around(self, op: fx.Node, context: int) -> list[Op]:
-        """Its neighbours, each with its own error and with the inherited one added."""
+        """The op and its neighbours, each with its own error and its total error."""
         ops = self._program.ops
         at = ops.index(op)
         near = ops[max(0, at - context) : at + context + 1]
@@ -83,7 +83,8 @@ class Search:
         return [result for op in ops for result in self._program.results(op)]
 
     def _shrink(self, best: Trial, fails: Callable[[Trial], bool]) -> Trial:
-        """`best` is always a piece that was seen to fail, however erratic the fault."""
+        """Drops ops from the end, the start and then the middle, for as long as the piece fails.
+        `best` is always a piece that was seen to fail, however erratic the fault."""
 
         def accept(ops: Ops, outputs: Ops | None = None) -> bool:
             nonlocal best

@@ -8,8 +8,8 @@ from torch import Tensor, fx
 from debug_agent.adapters.bisect import rounding
 from debug_agent.adapters.bisect.backends import Compiler
 from debug_agent.adapters.bisect.gaps import Gap, Norms, Tolerances, measure
-from debug_agent.adapters.bisect.pieces import Piece
-from debug_agent.adapters.bisect.program import Program
+from debug_agent.adapters.bisect.pieces import ProgramPiece
+from debug_agent.adapters.bisect.program import EagerProgram
 from debug_agent.adapters.bisect.results import summary_of
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
@@ -17,7 +17,7 @@ Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Trial:
-    piece: Piece
+    piece: ProgramPiece
     gaps: dict[fx.Node, Gap] = field(default_factory=dict)
     limits: dict[fx.Node, Norms] = field(default_factory=dict)
     raised: str = ""
@@ -32,7 +32,7 @@ class Trial:
 class Trials:
     def __init__(
         self,
-        program: Program,
+        program: EagerProgram,
         compiler: Compiler,
         tolerances: Tolerances,
         progress: Callable[[str], None],
@@ -49,14 +49,14 @@ class Trials:
     ) -> Trial:
         key = tuple(ops), tuple(outputs), apart and len(ops) > 1
         if key not in self._done:
-            piece = Piece(self.program, ops, outputs, apart=apart)
+            piece = ProgramPiece(self.program, ops, outputs, apart=apart)
             self._done[key] = self._judge(piece, why, lambda run: run(piece.inputs()))
         return self._done[key]
 
-    def run_unfused(self, piece: Piece) -> Trial:
-        """Each op runs apart, but on what the backend made of the ops before it."""
+    def run_unfused(self, piece: ProgramPiece) -> Trial:
+        """Runs each op unfused, but on the backend's results of the ops before it."""
         results = [result for op in piece.ops for result in self.program.results(op)]
-        apart = Piece(self.program, piece.ops, results, apart=True)
+        apart = ProgramPiece(self.program, piece.ops, results, apart=True)
 
         def settle(run: Runner) -> list[Tensor]:
             # After n rounds, the first n ops have had their final inputs.
@@ -73,10 +73,10 @@ class Trials:
 
     def _judge(
         self,
-        piece: Piece,
+        piece: ProgramPiece,
         why: str,
         execute: Callable[[Runner], Sequence[Tensor]],
-        compiled: Piece | None = None,
+        compiled: ProgramPiece | None = None,
     ) -> Trial:
         if not piece.outputs:
             return Trial(piece)

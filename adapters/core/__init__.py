@@ -1,2 +1,2 @@
-"""What every adapter shares: plans, sites, steps, the bounded queue and the link to the agent.
-Nothing here imports a framework."""
+"""What every adapter shares; nothing here imports a framework. Imports go one way:
+session -> runtime -> rules -> record -> transport -> model -> base."""

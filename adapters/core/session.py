@@ -5,12 +5,12 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from debug_agent.adapters.core import switches
-from debug_agent.adapters.core.guard import Guard
-from debug_agent.adapters.core.imports import ENTRY_POINTS, ImportWatcher
+from debug_agent.adapters.core.base import switches
+from debug_agent.adapters.core.base.guard import Guard
+from debug_agent.adapters.core.base.imports import ENTRY_POINTS, ImportWatcher
 
 if TYPE_CHECKING:
-    from debug_agent.adapters.core.recorder import Callback
+    from debug_agent.adapters.core.record.callbacks import Callback
     from debug_agent.adapters.core.runtime import Runtime
 
 
@@ -26,9 +26,9 @@ class Session:
         from debug_agent.adapters.core.runtime import Runtime
 
         current = self.runtime
-        if current is not None and not current.closed:
-            identity = current.launch.identity
-            if run in (None, identity.run) and rank in (None, current.launch.given_rank):
+        if current is not None and not current.steps.closed:
+            identity = current.resolver.identity
+            if run in (None, identity.run) and rank in (None, current.resolver.given_rank):
                 return current
             self.close()
         runtime = self.runtime = Runtime(run, rank, self.callbacks)
@@ -37,7 +37,7 @@ class Session:
         return runtime
 
     def open_on_first_import(self) -> None:
-        """Imports nothing heavy before then: the script may yet set OMP_NUM_THREADS, say."""
+        """Waits for a framework's import: until then the script may set OMP_NUM_THREADS, say."""
         from importlib.metadata import entry_points
 
         def imported(_framework: str) -> None:
@@ -65,8 +65,8 @@ class Session:
             util.register_after_fork(self, Session._close_at_exit)
 
     def _after_fork(self) -> None:
-        if self.runtime is not None and not self.runtime.dormant:
-            # Kept alive, since collecting gRPC objects here would touch the parent's connection.
+        if self.runtime is not None and not self.runtime.steps.dormant:
+            # Kept alive, since collecting it here could touch what the parent still uses.
             self._inherited.append(self.runtime)
             self.runtime.abandon()
             self.runtime = None

@@ -1,5 +1,5 @@
-"""JAX. Tracing leaves taps in a jaxpr (`taps`, `modules`); lowering names and chains them
-(`survey` to `emit`); each launch gets its gates as an argument (`tickets`, `delivery`)."""
+"""The JAX adapter. Tracing leaves taps in the jaxpr (`taps`, `modules`), `compiler` rewrites them
+at lowering, and a hidden argument switches them on or off at each launch (`gate_vectors`)."""
 
 from debug_agent.adapters.jax.api import instrument
 

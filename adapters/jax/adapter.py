@@ -1,7 +1,7 @@
 """Puts the parts of the JAX adapter together."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,20 +9,26 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from debug_agent.adapters.core import scopes
-from debug_agent.adapters.core.adapter import Adapter
-from debug_agent.adapters.core.identity import Placement
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax import compat, linen
 from debug_agent.adapters.jax.compiler import Compiler
+from debug_agent.adapters.jax.delivery import Delivery
 from debug_agent.adapters.jax.launches import Launches
-from debug_agent.adapters.jax.places import Place, Position, Segment
-from debug_agent.adapters.jax.steps import Steps
+from debug_agent.adapters.jax.name_stack import Position, ScopeEntry, Segment
+from debug_agent.adapters.jax.replay import Replays
+from debug_agent.adapters.jax.steps import StepCounter
 from debug_agent.adapters.jax.taps import FROM_DEVICE, Tap, Visit, sink_p
 from debug_agent.adapters.jax.tracing import SCOPE, Tracing
+from debug_agent.adapters.jax.untied import explain_untied
 from debug_agent.adapters.jax.values import tap_outputs
+from debug_agent.adapters.sdk import Adapter, Later, Placement, Runtime, Site, Suspect, scopes
+from debug_agent.protos.diagnosis.replay import Replay
 from debug_agent.protos.runs import LAUNCH_VARIABLE
+
+TRACED_NOTE = "note cannot store a traced value; return it, or use inspect"
+LATE = (
+    "attached late: steps count from then, each jitted function compiles once more, and what was "
+    "compiled ahead of time is not probed"
+)
 
 
 class _HoldsArrays(type):
@@ -34,7 +40,11 @@ class _HoldsArrays(type):
 
 
 class _Pytree(metaclass=_HoldsArrays):
-    """Any pytree with an array in it, including those that only JAX knows how to open."""
+    """Matches any pytree that holds an array, including custom nodes registered with JAX."""
+
+
+def _has_peers() -> bool:
+    return (compat.process() or (0, 1))[1] > 1
 
 
 class JaxAdapter(Adapter):
@@ -42,12 +52,23 @@ class JaxAdapter(Adapter):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        steps = Steps(runtime)
-        self.tracing = Tracing(runtime.guard, steps, lambda: Visit(self._record_concrete))
+        compat.check()
+        guard, steps, counter = runtime.guard, runtime.steps, StepCounter(runtime.steps)
+        self.tracing = Tracing(guard, counter, lambda: Visit(self._record_concrete))
         self.tracing.everything = LAUNCH_VARIABLE in os.environ
-        self._launches = Launches(runtime, steps)
-        self._compiler = Compiler(runtime, self.tracing, self._launches)
+        self._replays = Replays(guard, runtime.recorder)
+        delivery = Delivery(
+            runtime.recorder, runtime.tensors, runtime.notes, self._replays.start_for_loss
+        )
+        self._launches = Launches(
+            guard, steps, counter, runtime.recorder, runtime.sites, delivery, runtime.reader
+        )
+        self._compiler = Compiler(
+            guard, steps, runtime.sites, runtime.explainer, self.tracing, self._launches
+        )
+        self._compiler.install(runtime.frameworks.patches)
         self._recompiles: list[str] = []
+        self._plan = self._late = ""
         jax.clear_caches()  # what was traced before now has no taps
 
     def adopt(self, model: object, name: str) -> bool:
@@ -57,8 +78,12 @@ class JaxAdapter(Adapter):
             jax.clear_caches()
         return adopted
 
+    def join_late(self) -> None:
+        self.tracing.everything, self._late = True, LATE
+
     def inspect(self, value: Any, site: Site, extras: tuple[Any, ...]) -> Any:
-        if site.watch is None and compat.is_eager():
+        # With several hosts, a probe for another rank may need a launch here too.
+        if site.request is None and not (site.probes and _has_peers()) and compat.is_eager():
             return value
         held = tuple(FROM_DEVICE if isinstance(extra, jax.Array) else extra for extra in extras)
         visit = Visit(self._record_concrete, site, held)
@@ -73,55 +98,83 @@ class JaxAdapter(Adapter):
         with ExitStack() as stack:
             stack.enter_context(SCOPE(scopes.prefix.get()))
             stack.enter_context(jax.named_scope(Segment(site.name, "scope", source=site.source)))
-            if site.watch is not None and site.watch.name and not compat.is_staging():
+            if site.request is not None and site.request.name and not compat.is_staging():
                 stack.enter_context(jax.profiler.TraceAnnotation(site.name))
-                self.runtime.recorder.count(site.watch.name)
+                self.runtime.recorder.count(site.request.name)
             yield
 
-    def fetch(self, tensor: Any, deliver: Callable[[NDArray[Any]], None]) -> None:
+    def fetch_later(self, tensor: Any) -> Later[NDArray[Any]]:
         if isinstance(tensor, jax.core.Tracer) or not isinstance(tensor, jax.Array):
-            self.runtime.recorder.outbox.lose("notes")
-            self.runtime.guard.report("note cannot store a traced value; return it, or use inspect")
-            return
+            self.runtime.guard.report(TRACED_NOTE)
+            return lambda _deliver, lost: lost(TRACED_NOTE)
         with compat.no_mesh():  # a copy, since the program may donate the original
             copy = jax.device_put(tensor.addressable_data(0), may_alias=False)
-        self.runtime.reader.submit(lambda: deliver(np.asarray(jax.device_get(copy))))
+        reader = self.runtime.reader
+        return lambda deliver, _: reader.submit(lambda: deliver(np.asarray(jax.device_get(copy))))
+
+    def replay(self, suspect: Suspect) -> Replay | None:
+        return self._replays.start(suspect.readings, suspect.seen[:4])
+
+    def await_replays(self, patience: float) -> None:
+        self._replays.wait(patience)
 
     def rebind(self) -> None:
-        stale = {program: program.lacks() for program in list(self._compiler.programs)}
-        if names := sorted({program.name for program, states in stale.items() if states}):
-            probes = sorted({state.probe.name for states in stale.values() for state in states})
+        steps = self.runtime.steps
+        if any("replay" in rule.then for rule in steps.plan.rules):
+            self._replays.prepare()
+        if self._plan == steps.plan.hash:
+            return
+        self._plan, self._compiler.is_explained = steps.plan.hash, False
+        # With several hosts, even unneeded taps outdate a program: a host that happened to compile
+        # again would drop them, and then run another program than the rest.
+        stale = {p: p.outdated_by(steps, _has_peers()) for p in list(self._compiler.programs)}
+        if names := ", ".join(sorted({program.name for program, why in stale.items() if why})):
+            probes = ", ".join(sorted({name for why in stale.values() for name in why if name}))
+            change = f"{probes} needed taps that {names} lacked"
             self._recompiles = [
-                f"{', '.join(probes)} needed taps that {', '.join(names)} lacked, which cost a "
+                f"{change if probes else f'an edit changed the taps of {names}'}, which cost a "
                 "recompile (compile again whatever was compiled ahead of time)"
             ]
             self._compiler.programs.clear()
             jax.clear_caches()
 
     def end_step(self) -> None:
-        self._compiler.compilations.settle()
+        self.flush()
 
     def flush(self) -> None:
         self._compiler.compilations.settle()
+        if not self._compiler.is_explained:
+            self._compiler.is_explained = True
+            explain_untied(list(self._compiler.programs))
 
     def remarks(self) -> list[str]:
-        because = self._compiler.backend.portable_because
-        return [f"portable path: {because}"] * bool(because) + self._recompiles
+        because = self._launches.backend.portable_because
+        incompatibility = self._compiler.incompatibility
+        if any(where.startswith("compat.py:") for where in list(self.runtime.guard.problems)):
+            incompatibility = "a private function of JAX has changed; see the problems"
+        remarks = [
+            because and f"portable path: {because}",
+            incompatibility and f"incompatible: {incompatibility}",
+            self._late,
+            linen.incompatibility(),
+            *self._recompiles,
+        ]
+        return [remark for remark in remarks if remark]
 
     def placement(self) -> Placement | None:
         process = compat.process()
         return None if process is None else Placement(process[0], compat.agree, size=process[1])
 
     def close(self) -> None:
-        self._compiler.close()
         self.tracing.modules.close()
+        self._replays.close()
 
     def _record_concrete(self, tap: Tap, x: jax.Array) -> None:
-        if self.runtime.closed:
+        if self.runtime.steps.closed:
             return
         with self.runtime.guard:
             site = tap.visit.site
             if site is None:
-                place = Position(Place()).advance(compat.current_name_stack()).place
-                site = self.runtime.sites.declare(place.name, "jax", place.type, place.source)
+                entry = Position(ScopeEntry()).advance(compat.current_name_stack()).entry
+                site = self.runtime.sites.declare(entry.name, "jax", entry.type, entry.source)
             self._launches.record_concrete(site, tap, x)

@@ -1,13 +1,10 @@
-"""`instrument`. It imports nothing of JAX, so that a version we cannot probe still runs."""
+"""`instrument`. This file does not import JAX, so programs on an unsupported version still run."""
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
-from debug_agent.adapters.core.session import session
-
-if TYPE_CHECKING:
-    from debug_agent.adapters.jax.adapter import JaxAdapter
+from debug_agent.adapters.sdk import current_adapter
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,10 +21,9 @@ def instrument(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function, updated=())
     def instrumented(*args: P.args, **kwargs: P.kwargs) -> R:
-        runtime = session.runtime
-        adapter = None if runtime is None else runtime.frameworks.adapters.get("jax")
-        if adapter is None:
+        if (adapter := current_adapter("jax")) is None:
             return function(*args, **kwargs)
-        return cast("JaxAdapter", adapter).tracing.call(function, args, kwargs)
+        result: R = adapter.tracing.call(function, args, kwargs)
+        return result
 
     return instrumented

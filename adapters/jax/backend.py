@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 
-from debug_agent.adapters.core import switches
-from debug_agent.adapters.core.guard import Guard
-from debug_agent.adapters.jax import emit, tickets
-from debug_agent.adapters.jax.mailbox import Mailbox, Rows
+from debug_agent.adapters.jax import emit, gate_vectors
 from debug_agent.adapters.jax.program import Program
+from debug_agent.adapters.jax.receiver import HostReceiver, Rows
+from debug_agent.adapters.sdk import Guard, switches
 
 HANDLER = "debug_agent.adapters.jax.native._handler"
 MAX_ROWS = 1 << 15
@@ -19,25 +18,31 @@ MAX_ROWS = 1 << 15
 class Backend:
     def __init__(self, guard: Guard) -> None:
         self.portable_because = ""
-        self._mailbox = Mailbox(guard)
+        self._receiver = HostReceiver(guard)
 
-    def target(self, program: Program, on_cpu: bool) -> tuple[emit.Target, Any]:
-        """How to lower a program's taps, and where its readings will arrive."""
-        emit.register_partitioner()
-        taps = len(program.points)
+    def is_portable(self, on_cpu: bool) -> bool:
         if not on_cpu:
             self.portable_because = "there is no native handler for this device"
         elif switches.is_on(switches.PORTABLE):
             self.portable_because = f"{switches.PORTABLE} is set"
         elif self._handler is not None:
-            return emit.Target(taps, None, self._mailbox), self._handler
+            return False
+        return True
+
+    def target(self, program: Program) -> tuple[emit.Target, Any]:
+        """How to lower a program's taps, and where its readings will arrive."""
+        emit.register_partitioner()
+        taps = len(program.points)
+        if not program.portable:
+            return emit.Target(taps, None, self._receiver), self._handler
         rank = max((len(emit.stored_as(point.aval)[0]) for point in program.points), default=0)
-        rows = Rows(tickets.GATES + taps, min(program.readings, MAX_ROWS), rank)
-        return emit.Target(taps, rows, self._mailbox), self._mailbox
+        counts = any(point.abilities & gate_vectors.HISTOGRAM for point in program.points)
+        rows = Rows(gate_vectors.GATES + taps, min(program.readings, MAX_ROWS), rank, counts)
+        return emit.Target(taps, rows, self._receiver), self._receiver
 
     @cached_property
     def _handler(self) -> Any:
-        """Registered once the backend is up: before, a misfit would fail the backend's start."""
+        """Registered after XLA's backend starts: earlier, a version mismatch would abort it."""
         try:
             handler = import_module(HANDLER)
             jax.local_devices(backend="cpu")

@@ -1,53 +1,183 @@
-"""Every private JAX API that the adapter uses. tests/adapters/jax/test_compat.py pins them."""
+"""Every private API of JAX and Flax that the adapter uses, and the check that each still fits."""
 
+import copy
+import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import (
+    api,
     callback,
     core,
+    distributed,
     dtypes,
     effects,
     mesh,
+    named_sharding,
     pjit,
     sharding_impls,
     source_info_util,
+    tree_util,
     xla_bridge,
 )
-from jax._src.distributed import global_state
 from jax._src.interpreters import mlir, partial_eval, pxla
 from jax._src.lax.eval_jaxpr import eval_jaxpr_p
-from jax._src.named_sharding import UNSPECIFIED
-from jax._src.source_info_util import NameStack, Scope, current_name_stack, set_name_stack
+from jax._src.source_info_util import NameStack, Scope
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, Primitive
 from jaxlib import xla_client
 
-__all__ = [
-    "UNSPECIFIED",
-    "NameStack",
-    "Scope",
-    "current_name_stack",
-    "set_name_stack",
-]
+from debug_agent.adapters.sdk import Guard
 
-is_eager: Callable[[], bool] = core.trace_state_clean
-is_staging: Callable[[], bool] = core.unsafe_am_i_under_a_jit
-custom_call: Any = mlir.custom_call
-physical_aval: Any = core.physical_aval
+__all__ = ["NameStack", "Scope"]
+
+_USED: dict[str, str | None] = {
+    "api._post_hook_state": None,
+    "api.vjp": "fun",
+    "callback._callback_op_sharding": "_ _ _",
+    "callback.emit_python_callback": "_ _ _ _ _ _ has_side_effect= returns_token= sharding=",
+    "core.ShapedArray": "_ _",
+    "core.closed_call_p": None,
+    "core.eval_context": "",
+    "core.physical_aval": "_",
+    "core.pytype_aval_mappings": None,
+    "core.trace_state_clean": "",
+    "core.unsafe_am_i_under_a_jit": "",
+    "distributed.global_state": None,
+    "dtypes.register_canonicalize_value_handler": "_ _",
+    "effects.control_flow_allowed_effects": None,
+    "effects.custom_derivatives_allowed_effects": None,
+    "effects.lowerable_effects": None,
+    "effects.partial_eval_kept_effects": None,
+    "effects.remat_allowed_effects": None,
+    "mesh.empty_abstract_mesh": None,
+    "mesh.empty_concrete_mesh": None,
+    "mesh.use_abstract_mesh": "_",
+    "mlir.TokenSet": "",
+    "mlir.build_mlir_module_helper": "_ name= platforms= backend= axis_context=",
+    "mlir.custom_call": "_ result_types= operands= backend_config= has_side_effect=",
+    "mlir.ir_constant": "_",
+    "mlir.jaxpr_subcomp": "_ _ _ _ _ _ dim_var_values= const_lowering= outer_traceback=",
+    "mlir.module_to_bytecode": "_",
+    "named_sharding.UNSPECIFIED": None,
+    "partial_eval.dce_jaxpr": "_ _ instantiate=",
+    "partial_eval.partial_eval_jaxpr_custom_rules": None,
+    "pjit._trace_for_jit": "fun ji ctx_mesh dbg avals args kwargs",
+    "pxla.MeshExecutable": None,
+    "pxla.MeshExecutable.shard_const_args": "_ _",
+    "pxla.batched_device_put": "_ _ _ _",
+    "pxla.lower_sharding_computation": "closed_jaxpr api_name fun_name in_shardings "
+    "out_shardings in_layouts out_layouts donated_invars",
+    "pxla.shard_arg_handlers": None,
+    "sharding_impls.ShardingContext": "_",
+    "sharding_impls._internal_use_concrete_mesh": "_",
+    "source_info_util.current_name_stack": "",
+    "source_info_util.set_name_stack": "_",
+    "source_info_util.user_frames": "_",
+    "xla_bridge.register_plugin_callbacks": "_",
+    "xla_client.OpSharding": None,
+    "xla_client.register_custom_call_partitioner": "name= prop_user_sharding= partition= "
+    "infer_sharding_from_operands= can_side_effecting_have_replicated_sharding=",
+}
+"""For a function that we call, its arguments: `_` by position, `name=` by keyword. For one that we
+wrap, the names of its first parameters. None for anything else."""
+
+_FOR_FAST_PATH = {
+    "pjit._get_fastpath_data": "executable out_tree args_flat out_flat",
+    "tree_util.dispatch_registry": None,
+    "tree_util.pytree": None,
+    "tree_util.tracing_registry": None,
+}
+"""Without these, a program with a hidden output is dispatched from Python, which is only slower."""
+
+
+def _incompatibility(used: Mapping[str, str | None]) -> str:
+    for name, arguments in used.items():
+        module, *path = name.split(".")
+        try:
+            value = reduce(getattr, path, globals()[module])
+        except AttributeError:
+            return f"JAX {jax.__version__} has no {name}"
+        if arguments is not None and not _takes(value, arguments.split()):
+            return f"in JAX {jax.__version__}, {name} takes other arguments"
+    return ""
+
+
+def _takes(function: Callable[..., Any], arguments: list[str]) -> bool:
+    keywords = {word[:-1]: None for word in arguments if word.endswith("=")}
+    positional = [word for word in arguments if not word.endswith("=")]
+    try:
+        signature = inspect.signature(function)
+        if set(positional) - {"_"}:
+            return list(signature.parameters)[: len(positional)] == positional
+        signature.bind(*positional, **keywords)
+    except TypeError:
+        return False
+    except ValueError:  # a native function that does not describe itself
+        pass
+    return True
+
+
+def check() -> None:
+    """Raises ImportError, which `status` shows as "incompatible", unless all that we use fits."""
+    if incompatibility := _incompatibility(_USED):
+        raise ImportError(incompatibility)
+
+
+def why_no_fast_path() -> str:
+    return _incompatibility(_FOR_FAST_PATH)
+
+
+check()
 
 TRACE: tuple[Any, str] = (pjit, "_trace_for_jit")
 LOWER: tuple[Any, str] = (pxla, "lower_sharding_computation")
-"""The two functions that we wrap. Both run only when a cache has missed."""
+VJP: tuple[Any, str] = (api, "vjp")
+FAST_PATH: tuple[Any, str] = (pjit, "_get_fastpath_data")
+"""The functions that we wrap. Under `jit`, JAX calls them only on a cache miss."""
 
+UNSPECIFIED: Any = named_sharding.UNSPECIFIED
 EVAL_JAXPR_BODY = "call_jaxpr" if core.closed_call_p is eval_jaxpr_p else "jaxpr"
 
-if not all(hasattr(*place) for place in (TRACE, LOWER, (pxla.MeshExecutable, "shard_const_args"))):
-    raise ImportError(f"JAX {jax.__version__} traces or lowers in a way that we do not know")
+
+def is_eager() -> bool:
+    return core.trace_state_clean()
+
+
+def is_staging() -> bool:
+    return core.unsafe_am_i_under_a_jit()
+
+
+def is_making_jaxpr() -> bool:
+    """Whether `jax.make_jaxpr` is running, which traces through a `jit` of its own."""
+    return any(frame.f_code.co_name == "make_jaxpr_f" for frame, _ in walk_stack(None))
+
+
+def is_called_by_grad() -> bool:
+    """Whether `jax.grad` called our wrapper of `VJP`, and not a Jacobian or the like."""
+    nearest = islice(walk_stack(sys._getframe(1)), 3)
+    return any(frame.f_code.co_name == "value_and_grad_f" for frame, _ in nearest)
+
+
+def current_name_stack() -> NameStack:
+    return source_info_util.current_name_stack()
+
+
+def physical_aval(aval: Any) -> Any:
+    return core.physical_aval(aval)
+
+
+def flax_scan() -> tuple[Any, str]:
+    """The module of linen's `nn.scan`, if imported, and its name for JAX's `partial_eval`."""
+    return sys.modules.get("flax.core.axes_scan"), "pe"
 
 
 def allow_everywhere(effect: type[Effect]) -> None:
@@ -71,7 +201,7 @@ def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def call(closed: ClosedJaxpr, *args: Any) -> Any:
-    """Runs a jaxpr as it stands, without tracing it again."""
+    """Runs a jaxpr inside the current trace, without tracing its equations again."""
     return eval_jaxpr_p.bind(*args, **{EVAL_JAXPR_BODY: closed})
 
 
@@ -84,7 +214,7 @@ def scan_sizes(params: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def one_more_carry(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters of a scan that change if it carries a further value first."""
+    """The scan parameters that change when a new first carry is added."""
     if "num_carry" in params:
         return {"num_carry": params["num_carry"] + 1}
     trees = import_module("jax._src.flattree")
@@ -102,9 +232,20 @@ def user_lines(traceback: Any) -> Iterator[tuple[str, int]]:
     return ((f.file_name, f.start_line) for f in source_info_util.user_frames(traceback))
 
 
+def user_frames(traceback: Any) -> Iterator[tuple[str, int, str]]:
+    """The same, with each function's name."""
+    frames = source_info_util.user_frames(traceback)
+    return ((f.file_name, f.start_line, f.function_name.rpartition(".")[2]) for f in frames)
+
+
+def user_expression(traceback: Any) -> object:
+    """Equal for the operations that one expression of the user's has made; None if unknown."""
+    return next(iter(source_info_util.user_frames(traceback)), None)
+
+
 def agree(name: str) -> str:
-    """The first name that any process offered, through the coordinator's key-value store."""
-    client: Any = global_state.client
+    """Agrees on a run name through the coordinator's key-value store: the first offer wins."""
+    client: Any = distributed.global_state.client
     try:
         client.key_value_set("debug_agent/run", name)
     except jax.errors.JaxRuntimeError:
@@ -113,10 +254,41 @@ def agree(name: str) -> str:
 
 
 def process() -> tuple[int, int] | None:
-    """Our index and the count. Unlike `jax.process_index`, it does not start the backends."""
-    if global_state.client is None:
-        return None
-    return global_state.process_id, global_state.num_processes
+    """This process's index and the process count. Unlike `jax.process_index`, starts no backend."""
+    state = distributed.global_state
+    return None if state.client is None else (state.process_id, state.num_processes)
+
+
+class AfterCall(threading.local):
+    """Passes the next fast-path call of `jit` to `receive`, through `jax_debug_nans`'s hook."""
+
+    def __init__(self, receive: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> None:
+        self._receive = receive
+        self._replaced: list[Any] = []
+
+    def request(self) -> None:
+        if not self._replaced:
+            self._replaced.append(api._post_hook_state.swap_local(self._hook))
+
+    def cancel(self) -> None:
+        if self._replaced:
+            api._post_hook_state.set_local(self._replaced.pop())
+
+    def _hook(self, function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        self.cancel()
+        theirs = api._post_hook_state.value
+        self._receive(function, args, kwargs)
+        if theirs is not None:
+            theirs(function, args, kwargs, results)
+
+
+def without_statics(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """A jitted function's arguments without the static ones. Their leaves are the program's."""
+    if (options := getattr(function, "_jit_info", None)) is None:  # compiled ahead of time
+        return args, kwargs
+    static = {i + len(args) * (i < 0) for i in options.static_argnums}
+    named = {name: x for name, x in kwargs.items() if name not in options.static_argnames}
+    return [x for i, x in enumerate(args) if i not in static], named
 
 
 # The hidden argument. JAX hands an executable its hoisted constants at every launch, on the fast
@@ -144,8 +316,35 @@ pxla.shard_arg_handlers[Argument] = lambda arguments, shardings, *_: [
 ]
 
 
-def keep_argument_open(executable: Any, position: int) -> None:
-    """Stops JAX from placing the argument on the devices once and for all."""
+def hide_extras(
+    whole: Any, argument: Argument, collect: Callable[[jax.Array], None] | None, guard: Guard
+) -> Any:
+    """A copy of the lowering `whole` that hides our extra argument and output from the caller.
+
+    If `collect` is given, it receives the first output of each launch.
+    """
+    position, visible = len(whole.const_args), copy.copy(whole)
+    visible.const_args = [*whole.const_args, argument]
+    visible.compile_args = shown = dict(whole.compile_args)
+    for key in ("global_out_avals", "out_shardings", "out_layouts") if collect else ():
+        shown[key] = shown[key][1:]
+    live, every = list(shown["global_in_avals"]), list(shown["all_args_info"].in_avals)
+    del live[position], every[position]
+    shown["global_in_avals"] = live
+    shown["all_args_info"] = shown["all_args_info"]._replace(in_avals=every)
+    shown["kept_var_idx"] = {i - (i > position) for i in shown["kept_var_idx"] - {position}}
+
+    def compile_visible(*args: Any, **kwargs: Any) -> Any:
+        executable = whole.compile(*args, **kwargs)
+        _keep_argument_open(executable, position)
+        return executable if collect is None else Collecting(executable, collect, guard)
+
+    visible.compile = compile_visible
+    return visible
+
+
+def _keep_argument_open(executable: Any, position: int) -> None:
+    """Makes JAX call `Argument.supply` at every launch, instead of caching the device array."""
     executable.__class__ = _Executable
     layouts = list(executable._dispatch_in_layouts)
     layouts[position] = executable._xla_in_layouts[position]
@@ -168,7 +367,7 @@ def put_each(aval: Any, sharding: Any, rows: Sequence[Any], devices: Sequence[An
     with jax.transfer_guard_host_to_device("allow"):
         if sharding.num_devices == 1:
             return pxla.batched_device_put(aval, sharding, rows, devices)
-        # Put together, they would all become copies of the first.
+        # In a single call, every device would get a copy of the first row.
         pieces = [
             pxla.batched_device_put(
                 aval, jax.sharding.SingleDeviceSharding(device), [row], [device]
@@ -178,7 +377,86 @@ def put_each(aval: Any, sharding: Any, rows: Sequence[Any], devices: Sequence[An
     return pxla.batched_device_put(aval, sharding, pieces, devices)
 
 
+# The hidden output. JAX launches an executable in three ways, and each must take it off.
+
+
+class Collecting(_Executable):
+    """An executable whose first output goes to `collect` in place of the caller.
+
+    Its `unsafe_call` is a plain function, for which JAX builds no fast path. So wherever we do not
+    build one ourselves, JAX launches it from Python, and never meets the extra output.
+    """
+
+    def __init__(self, whole: Any, collect: Callable[[jax.Array], None], guard: Guard) -> None:
+        for name in pxla.MeshExecutable.__slots__:
+            setattr(self, name, getattr(whole, name))
+        for name in ("out_avals", "_out_shardings", "_xla_out_layouts"):
+            setattr(self, name, getattr(whole, name)[1:])
+        self._whole, self._collect, self._guard = whole, collect, guard
+
+    @property
+    def unsafe_call(self) -> Callable[..., Any]:
+        return self._launch
+
+    def _launch(self, *args: Any) -> list[Any]:
+        hidden, *results = self._whole.unsafe_call(*args)
+        self._collect(hidden)
+        return list(results)
+
+    def create_cpp_call(self, params: Any) -> Any:
+        """The fast path of a program that was compiled ahead of time."""
+        launch, collect = None, self._collect
+        with self._guard:
+            if not params.is_high:
+                trees = tree_util.tracing_registry
+                native: Any = tree_util
+                both = native.pytree.treedef_tuple(trees, [trees.flatten(0)[1], params.out_tree])
+                params = params._replace(executable=self._whole, out_tree=both)
+                launch = self._whole.create_cpp_call(params)
+        return launch and (lambda *args, **kwargs: _take_off(collect, launch(*args, **kwargs)))
+
+    def fast_path(
+        self, build: Callable[..., Any], tree: Any, args: Any, results: Any, *rest: Any, **more: Any
+    ) -> Any:
+        """The fast path of `jit`. `build` is the original of `FAST_PATH`."""
+        if (data := build(self._whole, tree, args, results, *rest, **more)) is None:
+            return None
+        outputs = _Outputs(self._collect, jax.tree.unflatten(tree, results))
+        return data._replace(
+            out_pytree_def=tree_util.dispatch_registry.flatten(outputs, None)[1],
+            out_avals=[self._whole.out_avals[0], *data.out_avals],
+            out_committed=[True, *data.out_committed],
+        )
+
+
+class _Outputs:
+    """A pytree node of the hidden output and the results, which unflattens to the results alone."""
+
+    def __init__(self, collect: Callable[[jax.Array], None], results: Any) -> None:
+        self.flattened = (0, results), collect
+
+
+def _take_off(collect: Callable[[jax.Array], None], outputs: Any) -> Any:
+    hidden, results = outputs
+    collect(hidden)
+    return results
+
+
+jax.tree_util.register_pytree_node(_Outputs, lambda node: node.flattened, _take_off)
+
+
 # Lowering
+
+
+def custom_call(target: str, operands: Sequence[Any], config: str, has_side_effect: bool) -> Any:
+    """Its one result has the type of its first operand."""
+    return mlir.custom_call(
+        target,
+        result_types=[operands[0].type],
+        operands=operands,
+        backend_config=config,
+        has_side_effect=has_side_effect,
+    )
 
 
 @contextmanager
@@ -195,7 +473,7 @@ def plain_aval(shape: Sequence[int], dtype: Any) -> Any:
         return core.ShapedArray(tuple(shape), np.dtype(dtype))
 
 
-def trace_apart(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
+def trace_isolated(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJaxpr:
     """Traces our own code for one device, out of reach of the program's mesh and settings."""
     with (
         no_mesh(),
@@ -205,7 +483,7 @@ def trace_apart(function: Callable[..., Any], avals: Sequence[Any]) -> ClosedJax
         jax.disable_jit(False),
     ):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        # Under a name of ours, so that it is neither instrumented nor explained.
+        # The lambda is defined in our package, so the trace is neither instrumented nor explained.
         return jax.make_jaxpr(lambda *args: function(*args))(*shapes)
 
 
@@ -267,7 +545,7 @@ def is_replicated_subgroup(kind: Any) -> bool:
 
 
 def add_callback(ctx: Any, function: Callable[..., Any]) -> int:
-    """The number by which a partitioned computation can call `function`."""
+    """Registers a host callback, and returns the index by which partitioned code calls it."""
     ctx.module_context.add_host_callback(function)
     return len(ctx.module_context.host_callbacks) - 1
 
@@ -292,4 +570,4 @@ def callback_target(platform: str) -> str:
 
 
 def replace_top_scope(name: str) -> AbstractContextManager[object]:
-    return set_name_stack(current_name_stack()[:-1].extend(name))
+    return source_info_util.set_name_stack(current_name_stack()[:-1].extend(name))

@@ -1,147 +1,204 @@
-"""Stands between `jax.jit` and its tracing and lowering, which only run when a cache has missed."""
+"""Wraps the tracing and lowering of `jax.jit`, which only run on a cache miss."""
 
 import time
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax import compat, sources
 from debug_agent.adapters.jax.arming import Arming
-from debug_agent.adapters.jax.backend import Backend
+from debug_agent.adapters.jax.chaining import chain_taps
 from debug_agent.adapters.jax.explain import Compilations, static_arguments
+from debug_agent.adapters.jax.holding import size_of
 from debug_agent.adapters.jax.launches import Dispatcher, Launches
-from debug_agent.adapters.jax.places import Place, Position
+from debug_agent.adapters.jax.lowering import Lowering
+from debug_agent.adapters.jax.name_stack import Position, ScopeEntry, is_differentiated
+from debug_agent.adapters.jax.parameters import Parameters
 from debug_agent.adapters.jax.program import Program
 from debug_agent.adapters.jax.prune import prune
 from debug_agent.adapters.jax.sources import is_ours, is_own_function, library
 from debug_agent.adapters.jax.survey import survey
 from debug_agent.adapters.jax.taps import TAP
 from debug_agent.adapters.jax.tracing import Tracing
-from debug_agent.adapters.jax.weave import weave
+from debug_agent.adapters.sdk import (
+    Explainer,
+    Guard,
+    Patches,
+    Sites,
+    Steps,
+    WeakKeys,
+    is_from_signal_handler,
+)
 
 
 class Compiler:
-    def __init__(self, runtime: Runtime, tracing: Tracing, launches: Launches) -> None:
-        self.backend = Backend(runtime.guard)
-        self.compilations = Compilations(runtime)
-        self.programs: weakref.WeakSet[Program] = weakref.WeakSet()
-        self._runtime = runtime
+    def __init__(
+        self,
+        guard: Guard,
+        steps: Steps,
+        sites: Sites,
+        explainer: Explainer,
+        tracing: Tracing,
+        launches: Launches,
+    ) -> None:
+        self.incompatibility = ""
+        """The last sign that this JAX is not as we expect, for `status`."""
+        self.compilations = Compilations(explainer, steps)
+        self.programs: WeakKeys[Program, None] = WeakKeys()
+        self.is_explained = True
+        """Whether `status` knows what the programs lack, under the current plan."""
+        self._guard = guard
+        self._steps = steps
+        self._sites = sites
         self._tracing = tracing
         self._launches = launches
-        self._jax_trace, self._jax_lower = getattr(*compat.TRACE), getattr(*compat.LOWER)
-        setattr(*compat.TRACE, self._trace)
-        setattr(*compat.LOWER, self._lower)
 
-    def close(self) -> None:
-        setattr(*compat.TRACE, self._jax_trace)
-        setattr(*compat.LOWER, self._jax_lower)
+    def install(self, patches: Patches) -> None:
+        patches.wrap(*compat.TRACE, self._trace)
+        patches.wrap(*compat.LOWER, self._lower)
+        patches.wrap(*compat.VJP, self._tracing.differentiate)
+        if incompatibility := compat.why_no_fast_path():
+            self.incompatibility = f"{incompatibility}, so the portable path is dispatched slowly"
+        else:
+            patches.wrap(*compat.FAST_PATH, self._fast_path)
 
-    def _trace(self, fun: Any, options: Any, mesh: Any, info: Any, *rest: Any) -> Any:
-        outermost, own, began = compat.is_eager(), False, time.perf_counter_ns()
-        with self._runtime.guard:
+    def _trace(
+        self, trace: Callable[..., Any], fun: Any, options: Any, mesh: Any, info: Any, *rest: Any
+    ) -> Any:
+        if sources.thread.in_own_work:
+            return trace(fun, options, mesh, info, *rest)
+        explained, own, began = False, False, time.perf_counter_ns()
+        with self._guard:
+            explained = compat.is_eager() and not is_ours(info.func_src_info)
             own = is_own_function(info.func_src_info)
         if own:
             with self._tracing.jitting(fun) as traced:
-                result = self._jax_trace(traced, options, mesh, info, *rest)
+                result = trace(traced, options, mesh, info, *rest)
         else:
-            result = self._jax_trace(fun, options, mesh, info, *rest)
-        if outermost and not is_ours(info.func_src_info):
-            with self._runtime.guard:
-                self._runtime.wake()
+            result = trace(fun, options, mesh, info, *rest)
+        if explained:
+            with self._guard:
+                self._steps.wake()
                 avals, args, kwargs = rest
                 statics, took = static_arguments(options, args, kwargs), time.perf_counter_ns()
                 self.compilations.traced(fun, info, avals, statics, took - began)
         return result
 
-    def _lower(self, closed: ClosedJaxpr, *arguments: Any, **options: Any) -> Any:
+    def _fast_path(
+        self, build: Callable[..., Any], executable: Any, *rest: Any, **more: Any
+    ) -> Any:
+        with self._guard:
+            self._launches.holding.dispatched(rest[1])
+        if isinstance(executable, compat.Collecting):
+            with self._guard:
+                return executable.fast_path(build, *rest, **more)
+        return build(executable, *rest, **more)
+
+    def _lower(
+        self, lower: Callable[..., Any], closed: ClosedJaxpr, *arguments: Any, **options: Any
+    ) -> Any:
         def plain() -> Any:
-            computation = self._jax_lower(closed, *arguments, **options)
+            computation = lower(closed, *arguments, **options)
             with guard:
                 compat.forget_effect(computation, TAP)
             return computation
 
-        guard, began, rewritten = self._runtime.guard, time.perf_counter_ns(), None
-        if options["lowering_parameters"].for_export:
-            return plain()
+        def with_taps(chained: ClosedJaxpr, gate_vector: Any, collect: Any) -> Any:
+            whole = lowering.with_extras(chained, bool(collect))
+            compat.forget_effect(whole, TAP)
+            return self._compiling_or(plain, compat.hide_extras(whole, gate_vector, collect, guard))
+
+        if sources.thread.in_own_work:
+            return lower(closed, *arguments, **options)
+        guard, began, rewritten = self._guard, time.perf_counter_ns(), None
+        lowering, for_export = Lowering(lower, closed, arguments, options), True
         with guard:
-            self._runtime.wake()
-            rewritten = self._rewrite(closed, arguments[1], options["lowering_platforms"])
+            if not (for_export := options["lowering_parameters"].for_export):
+                self._steps.wake()
+                rewritten = self._rewrite(lowering)
+        if for_export:
+            return plain()
         if rewritten is None:
             computation = plain()
         else:
-            woven, ticket = rewritten
-            computation = self._either(
-                lambda: self._lower_woven(woven, ticket, arguments, options, plain), plain
-            )
-        if not is_ours(closed.jaxpr.debug_info.func_src_info):
-            with guard:
+            computation = self._with_fallback(partial(with_taps, *rewritten), plain)
+        with guard:
+            if not is_ours(closed.jaxpr.debug_info.func_src_info):
                 self._time(computation, closed, arguments[2], time.perf_counter_ns() - began)
         return computation
 
-    def _rewrite(self, closed: ClosedJaxpr, name: str, platforms: Any) -> tuple[Any, Any] | None:
-        """The program with its taps chained, and its hidden argument; None if it needs neither."""
-        runtime, jaxpr = self._runtime, closed.jaxpr
-        # Outside `jit`, a gradient's backward half is a program of its own, and no new call.
-        phase = Position(Place()).advance(compat.current_name_stack()).phase
+    def _rewrite(self, lowering: Lowering) -> tuple[Any, ...] | None:
+        """The program with chained taps, its hidden argument, and what takes its hidden output.
+
+        None if the program needs no change.
+        """
+        closed, name, donated = lowering.program(), lowering.name, lowering.donated()
+        jaxpr, backend = closed.jaxpr, self._launches.backend
+        # Outside `jit`, the backward pass is lowered separately, and must not count as a step.
+        phase = Position(ScopeEntry()).advance(compat.current_name_stack()).phase
         found = survey(jaxpr, phase)
-        counts = bool(found.places) or name == runtime.offered.step_source
-        if runtime.closed or not (counts or TAP in jaxpr.effects):
+        counts = bool(found.entries) or name == self._steps.offered.step_source
+        if self._steps.closed or not (counts or TAP in jaxpr.effects):
             return None
-        runtime.begin_step()
+        self._steps.begin()
         for primitive in found.out_of_reach:
-            runtime.guard.report(f"sites inside JAX's {primitive} cannot be probed")
-        on_cpu = list(platforms or [jax.default_backend()]) == ["cpu"]
-        program = Program(name, (name, jaxpr.debug_info.func_src_info))
+            self._guard.report(f"sites inside JAX's {primitive} cannot be probed")
+        on_cpu = list(lowering.options["lowering_platforms"] or [jax.default_backend()]) == ["cpu"]
+        function = name, jaxpr.debug_info.func_src_info
+        program = Program(name, function, on_cpu, backend.is_portable(on_cpu))
         program.counts_steps = counts and phase == "forward"
         program.differentiates = found.differentiates
-        armed = Arming(runtime, program, library(), on_cpu).run(prune(jaxpr), found)
-        target, journal = self.backend.target(program, on_cpu)
-        ticket = np.zeros(target.ticket_words, np.int32).view(compat.Argument)
-        ticket.supply = Dispatcher(self._launches, program, target, journal)
-        self.programs.add(program)
-        return ClosedJaxpr(weave(armed, target), closed.consts), ticket
+        program.trains = found.differentiates or is_differentiated(compat.current_name_stack())
+        program.has_modules = any(entry.kind == "module" for entry in found.entries)
+        program.argument_types, program.donates = closed.in_avals, any(donated)
+        program.argument_bytes = size_of(closed.in_avals)
+        parameters = Parameters(pruned := prune(jaxpr), found, lowering.shardings())
+        armed = Arming(self._sites, self._steps, program, library(), parameters).run(pruned, found)
+        program.batch = {i: name for i, name in parameters.batch().items() if not donated[i]}
+        program.jaxpr = ClosedJaxpr(armed, closed.consts)
+        target, journal = backend.target(program)
+        gate_vector = np.zeros(target.vector_words, np.int32).view(compat.Argument)
+        gate_vector.supply = dispatcher = Dispatcher(self._launches, program, target, journal)
+        self.programs[program] = None
+        self.is_explained = False
+        chained = ClosedJaxpr(chain_taps(armed, target), closed.consts)
+        return chained, gate_vector, dispatcher.collect if target.has_output else None
 
-    def _lower_woven(
-        self, woven: Any, ticket: Any, arguments: Any, options: Any, plain: Callable[[], Any]
-    ) -> Any:
-        api, name, shardings, out_shardings, layouts, out_layouts, donated = arguments
-        first = (compat.UNSPECIFIED, *shardings), out_shardings, (None, *layouts), out_layouts
-        computation = self._jax_lower(woven, api, name, *first, (False, *donated), **options)
-        compat.forget_effect(computation, TAP)
-        position, jax_compile = len(computation.const_args), computation.compile
-        computation.const_args = [*computation.const_args, ticket]
+    def _compiling_or(self, plain: Callable[[], Any], computation: Any) -> Any:
+        """Has `computation` turn into `plain()` if it fails to compile."""
         # JAX keeps the computation for as long as the jaxpr lives, and `plain` holds the jaxpr.
-        fallback = [plain]
+        fallback, compile_chained = [plain], computation.compile
 
-        def compile_woven(*args: Any, **kwargs: Any) -> Any:
-            def ours() -> Any:
-                executable = jax_compile(*args, **kwargs)
-                compat.keep_argument_open(executable, position)
+        def compile_either(*args: Any, **kwargs: Any) -> Any:
+            def with_taps() -> Any:
+                executable = compile_chained(*args, **kwargs)
                 fallback.clear()
                 return executable
 
-            def theirs() -> Any:
+            def without_taps() -> Any:
                 computation.__dict__ = fallback.pop()().__dict__
                 return computation.compile(*args, **kwargs)
 
-            return self._either(ours, theirs) if fallback else ours()
+            return self._with_fallback(with_taps, without_taps) if fallback else with_taps()
 
-        computation.compile = compile_woven
+        computation.compile = compile_either
         return computation
 
-    def _either(self, ours: Callable[[], Any], theirs: Callable[[], Any]) -> Any:
-        """A failure is the program's own if it also happens without our taps, and is raised."""
+    def _with_fallback(self, with_taps: Callable[[], Any], without_taps: Callable[[], Any]) -> Any:
+        """Tries with taps, then without. If both fail, the error is the user's, and is raised."""
         try:
-            return ours()
-        except Exception as error:  # noqa: BLE001
+            return with_taps()
+        except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             failure = error
-        result = theirs()
-        with self._runtime.guard:
+        result = without_taps()
+        self.incompatibility = "a program runs without its taps; see the problems"
+        with self._guard:
             raise RuntimeError(f"a JAX program runs without its taps: {failure}") from failure
         return result
 
@@ -152,8 +209,8 @@ class Compiler:
         def compile_timed(*args: Any, **kwargs: Any) -> Any:
             began = time.perf_counter_ns()
             executable = compile_untimed(*args, **kwargs)
-            if pending and not self._runtime.closed:  # later calls return the same executable
-                with self._runtime.guard:
+            if pending and not self._steps.closed:  # later calls return the same executable
+                with self._guard:
                     took = lowering + time.perf_counter_ns() - began
                     self.compilations.compiled(pending.pop(), computation, took)
             return executable

@@ -1,152 +1,230 @@
-"""Turns the readings of a finished launch into records, on the reader thread."""
+"""Moves the readings of a finished launch into its step's buffer, on the reader thread."""
 
 import math
-import weakref
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
-from debug_agent.adapters.core.clock import Moment
-from debug_agent.adapters.core.probes import Order, Watch
-from debug_agent.adapters.core.recorder import QUEUE_FULL, Shot
-from debug_agent.adapters.core.rows import Shard, Subject, subject_of
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters import sdk
+from debug_agent.adapters.jax import reductions
+from debug_agent.adapters.jax.abilities import wanting
 from debug_agent.adapters.jax.arming import WHILE_TRIPS
 from debug_agent.adapters.jax.calls import Calls
 from debug_agent.adapters.jax.emit import read_as, stored_as
-from debug_agent.adapters.jax.mailbox import UNKNOWN_TAP, Reading
-from debug_agent.adapters.jax.program import Point, Program, wanting
-from debug_agent.adapters.jax.taps import FROM_DEVICE, Visit, reordered
-from debug_agent.protos.summary import unmeasured
+from debug_agent.adapters.jax.program import Point, Program
+from debug_agent.adapters.jax.receiver import UNKNOWN_TAP, LaunchReadings
+from debug_agent.adapters.jax.taps import FROM_DEVICE, NOTE, Visit, reordered
+from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.protos.readings import READING
+
+NO_ROOM = f"a loop passed the {WHILE_TRIPS} trips that the portable path has room for"
+NOT_ON_TPU = "on TPU, a sharded tensor is only copied in shard_map"
 
 
-@dataclass(frozen=True)
-class Launch:
+@dataclass(frozen=True, eq=False)
+class PendingLaunch:
     program: Program
     points: list[Point]
-    watches: list[Watch | None]
+    requests: list[sdk.SiteRequest | None]
     """What was asked of each point when the launch was dispatched."""
-    moment: Moment
+    readings: sdk.StepReadings
     devices: Sequence[Any]
     wait: Callable[[float], bool]
-    take: Callable[[], tuple[Sequence[tuple[Any, ...]], dict[int, int]]]
+    take: Callable[[], tuple[Any, ...]]
 
 
-class Delivery:
-    def __init__(self, runtime: Runtime) -> None:
-        self._recorder = runtime.recorder
-        self._guard = runtime.guard
+class _Delivered(NamedTuple):
+    """A tensor after its launch: the layout, and a copy on the host if one was made."""
+
+    layout: sdk.Layout
+    array: NDArray[Any] | None
+    missing_because: str
+
+
+class Delivery(sdk.TensorAccess):
+    def __init__(
+        self,
+        recorder: sdk.Recorder,
+        tensors: sdk.TensorRecorder,
+        notes: sdk.Notes,
+        on_bad_loss: Callable[[sdk.StepReadings], None],
+    ) -> None:
+        self._notes = notes
+        self._on_bad_loss = on_bad_loss
+        self._series: dict[str, int] = {}
+        """The number of each loss's series, by the user's line that differentiates it."""
+        self._recorder = recorder
+        self._tensors = tensors
         self._calls = Calls()
-        self._open: weakref.WeakKeyDictionary[Visit, dict[object, Any]] = (
-            weakref.WeakKeyDictionary()
-        )
-        """Extras, and the starts of spans, until the output that they belong to."""
+        self._open: sdk.WeakKeys[Visit, dict[object, Any]] = sdk.WeakKeys()
+        """Holds extras and the starts of spans until the output that they belong to arrives."""
 
-    def deliver(self, launch: Launch, finished: bool) -> None:
-        readings, dropped = launch.take()
-        # Each device's readings are in program order; taking them in turn keeps it overall.
-        made: Counter[int] = Counter()
-        turns = []
-        for reading in readings:
-            made[reading[0]] += 1
-            turns.append((made[reading[0]], reading[0], reading))
-        subjects: dict[tuple[int, int], Subject] = {}  # a loop gives many readings of each
-        for _, _, fields in sorted(turns):
-            reading = Reading._make(fields)
-            point, key = launch.points[reading.tap], (reading.tap, reading.device)
-            if key not in subjects:
-                subjects[key] = _subject(point, reading, launch.devices)
-            self._record(launch, reading, subjects[key])
-        for tap, count in dropped.items():
-            full = QUEUE_FULL.format("rows")
-            long = f"a loop passed the {WHILE_TRIPS} trips that the portable path has room for"
-            self._lose(launch, tap, count, long if tap == UNKNOWN_TAP else full)
-        if not finished:
+    def describe(self, tensor: _Delivered) -> sdk.Layout:
+        return tensor.layout
+
+    def why_no_copy(self, tensor: _Delivered) -> str:
+        return tensor.missing_because if tensor.array is None else ""
+
+    def size(self, tensor: _Delivered, extras: tuple[Any, ...] = ()) -> int:
+        return self.copy(tensor).nbytes
+
+    def copy(self, tensor: _Delivered) -> NDArray[Any]:
+        assert tensor.array is not None
+        return tensor.array
+
+    def deliver(self, launch: PendingLaunch, finished: bool) -> None:
+        taken = LaunchReadings(*launch.take())
+        if taken.rows:
+            self._add_readings(launch, taken)
+        for tap, count in taken.dropped.items():
+            full = NO_ROOM if tap == UNKNOWN_TAP else sdk.QUEUE_FULL.format("rows")
+            self._lose(launch, tap, count, full)
+        if taken.failed or not finished:
             self._lose(launch, UNKNOWN_TAP, 1, f"a launch of {launch.program.name} did not finish")
 
-    def _record(self, launch: Launch, reading: Reading, subject: Subject) -> None:
-        point, watch = launch.points[reading.tap], launch.watches[reading.tap]
-        assert watch is not None
-        tap, recorder = point.tap, self._recorder
-        if tap.tensor == "extra":
-            held = self._open.setdefault(tap.visit, {})
-            held[reading.device, tap.path] = _array(point, reading, subject)
-            return
-        call = self._calls.number(launch.moment, point, reading.device)
-        stamp = (launch.moment, recorder.stamp()[1], reading.time_ns)
-        if watch.trace and tap.edge == "start":
-            self._open.setdefault(tap.visit, {})[reading.device, point.site] = stamp
-        elif watch.trace and tap.edge == "end":
-            start = self._open.get(tap.visit, {}).pop((reading.device, point.site), stamp)
-            recorder.span(watch.trace, point.site, tap.phase, start, stamp[2] - start[2])
-        order = watch.orders.get(tap.tensor)
-        if order is not None and order.only_stats and reading.summary:
-            recorder.stats(order, subject, call, reading.summary, stamp)
-        elif order is not None:
-            shot = recorder.shot(order, point.site, subject, call, stamp)
-            if order.needs_summary:
-                recorder.summary(shot, reading.summary or unmeasured(math.prod(subject.shape)))
-            self._value(launch, order, shot, point, reading)
-
-    def _value(
-        self, launch: Launch, order: Order, shot: Shot, point: Point, reading: Reading
-    ) -> None:
-        recorder, array = self._recorder, _array(point, reading, shot.subject)
-        if array is None:
-            if (
-                order.needs_value
-                and len(launch.devices) > 1
-                and launch.devices[0].platform == "tpu"
-            ):
-                recorder.lose_value(shot, "on TPU, a sharded tensor is only copied in shard_map")
-            elif order.needs_value:
-                recorder.lose_value(shot, QUEUE_FULL.format("tensors"))
-        elif (lease := recorder.lease(shot, array.nbytes)) is not None:
-            held = self._open.get(point.tap.visit, {})
-            extras = tuple(
-                held.get((reading.device, str(number))) if extra is FROM_DEVICE else extra
-                for number, extra in enumerate(point.tap.visit.extras)
+    def _add_readings(self, launch: PendingLaunch, taken: LaunchReadings) -> None:
+        """Loops over taps and devices, not readings. Only dumps, notes and such go one by one."""
+        buffer, rows = launch.readings, np.frombuffer(taken.rows, READING)
+        positions = _in_turns(rows["layout"]) if len(launch.devices) > 1 else None
+        rows = rows if positions is None else rows[positions]
+        pairs = sorted(taken.places)
+        keys = rows["slot"].astype(np.int64) << 32 | rows["layout"]
+        rows["gate"] = which = np.searchsorted([t << 32 | d for t, d in pairs], keys)
+        counters, gates, bound = [], [], []
+        for pair in pairs:
+            point, asked = launch.points[pair[0]], launch.requests[pair[0]]
+            assert asked is not None
+            if (layout := launch.program.layouts.get(pair)) is None:
+                layout = _layout(point, taken.places[pair], pair[1], launch.devices)
+                launch.program.layouts[pair] = layout = reductions.flattened(
+                    point.tap.tensor, layout
+                )
+            tap, request = point.tap, asked.tensors.get(point.tap.tensor)
+            rare = (
+                tap.tensor in ("extra", NOTE)
+                or (tap.edge and asked.trace)
+                or (request and request.needs_python)
             )
-            recorder.value(shot, array, lease, extras)
+            slot = point.site.slots[tap.tensor, tap.path, tap.phase]
+            bound.append((slot, buffer.layout_number(layout), bool(rare)))
+            gates.append(request.gate if request else None)
+            counters.append(self._calls.numbers(buffer.ref, point, pair[1]))
+        rows["slot"], rows["layout"], is_rare = np.array(bound, np.int32)[which].T
+        calls = map(next, map(counters.__getitem__, which.tolist()))
+        rows["call"] = np.fromiter(calls, np.int64, len(rows))
+        rows["seq"] = self._recorder.take_seq(len(rows)) + np.arange(len(rows))
+        if launch.program.counts_steps or launch.program.trains:
+            buffer.set_mode(launch.program.trains, int(rows["seq"][0]))
+        copies, cells = taken.copies, taken.cells
+        if positions is not None and (copies or cells):
+            moved = np.argsort(positions)
+            copies = {int(moved[position]): copy for position, copy in copies.items()}
+            cells = {int(moved[position]): own for position, own in cells.items()}
+        is_rare[list(copies)] = True
+        buffer.extend((rows[is_rare == 0] if is_rare.any() else rows).view(np.uint8), gates)
+        scalars: dict[int, dict[int, list[Any]]] = {}
+        for row in np.flatnonzero(is_rare).tolist():
+            index, device = pairs[which[row]]
+            if launch.points[index].tap.tensor == NOTE:
+                scalars.setdefault(index, {}).setdefault(device, []).append(rows[row])
+            else:
+                self._record(launch, index, device, rows[row], copies.get(row), cells.get(row, b""))
+        for index, by_device in scalars.items():
+            for shards in zip(*by_device.values(), strict=False):
+                self._note(launch.points[index], launch.readings, shards)
 
-    def _lose(self, launch: Launch, tap: int, count: int, reason: str) -> None:
-        pairs = list(zip(launch.points, launch.watches, strict=True))
+    def _note(self, point: Point, readings: sdk.StepReadings, shards: Sequence[Any]) -> None:
+        """Under `vmap` or `shard_map` there are several losses, and the note is their mean."""
+        value = sum(_mean(row["summary"]) for row in shards) / len(shards)
+        stamp = sdk.Stamp(readings, int(shards[0]["seq"]), int(shards[0]["time"]))
+        if point.tap.path == LOSS:
+            series = self._series.setdefault(point.line, len(self._series))
+            self._notes.store_loss(series, value, stamp=stamp)
+            if not math.isfinite(value):
+                self._on_bad_loss(readings)
+        else:
+            self._notes.store(point.tap.path, value, stamp)
+
+    def _record(
+        self,
+        launch: PendingLaunch,
+        index: int,
+        device: int,
+        row: Any,
+        copy: NDArray[Any] | None,
+        cells: bytes,
+    ) -> None:
+        point, asked = launch.points[index], launch.requests[index]
+        assert asked is not None
+        tap, layout = point.tap, launch.program.layouts[index, device]
+        if copy is not None:
+            dtype = stored_as(point.aval)[1]
+            copy = (
+                copy.reshape(-1).view(read_as(dtype)).astype(dtype, copy=False).reshape(layout[1])
+            )
+        held = self._open.setdefault(tap.visit, {})
+        if tap.tensor == "extra":
+            held[device, tap.path] = copy
+            return
+        stamp = sdk.Stamp(launch.readings, int(row["seq"]), int(row["time"]))
+        if asked.trace and tap.edge == "start":
+            held[device, point.site] = stamp
+        elif asked.trace and tap.edge == "end":
+            start = held.pop((device, point.site), stamp)
+            self._recorder.span(asked.trace, point.site, tap.phase, start, stamp.time - start.time)
+        if (request := asked.tensors.get(tap.tensor)) is None:
+            return
+        extras = tuple(
+            held.get((device, str(number))) if extra is FROM_DEVICE else extra
+            for number, extra in enumerate(tap.visit.extras)
+        )
+        on_tpus = len(launch.devices) > 1 and launch.devices[0].platform == "tpu"
+        tensor = _Delivered(
+            layout, copy, NOT_ON_TPU if on_tpus else sdk.QUEUE_FULL.format("tensors")
+        )
+        place = request, point.site, int(row["slot"]), int(row["call"]), tensor, extras
+        self._tensors.record(self, *place, stamp=stamp, summary=row["summary"].tobytes() + cells)
+
+    def _lose(self, launch: PendingLaunch, tap: int, count: int, reason: str) -> None:
+        pairs = list(zip(launch.points, launch.requests, strict=True))
         chosen = pairs if tap == UNKNOWN_TAP else [pairs[tap]]
-        for state in {s for point, watch in chosen if watch for s in wanting(watch, point.tap)}:
-            state.dropped += count
-            state.trouble = reason
-        for _ in range(count):
-            self._recorder.outbox.lose("stats")
+        probes = {state for point, asked in chosen if asked for state in wanting(asked, point.tap)}
+        self._recorder.lose("stats", reason, probes, count)
 
 
-def _subject(point: Point, reading: Reading, devices: Sequence[Any]) -> Subject:
-    (whole, dtype), tap, shard = stored_as(point.aval), point.tap, None
-    replica, offset = reading.place[0], reading.place[1 : 1 + len(whole)]
-    shape = reading.place[1 + len(whole) :]
-    if len(devices) > 1:
-        whole = tuple(reordered(whole, tap.order))
-        if (manual := point.manual) is not None:
-            if len(manual.split) > len(whole):
-                whole, offset, shape = (1,), [0], [1]
-            sizes = list(whole)
-            for dimension, axes in enumerate(reordered(manual.split, tap.order)):
-                offset[dimension] += manual.index(axes, reading.device) * whole[dimension]
-                sizes[dimension] *= manual.count(axes)
-            copies = manual.replicated
-            replica = replica * manual.count(copies) + manual.index(copies, reading.device)
-            whole = tuple(sizes)
-        device = devices[reading.device]
-        shard = Shard(f"{device.platform}:{device.id}", tuple(offset), whole, replica)
-    name = point.site.name
-    return subject_of(name, tap.tensor, tap.path, tap.phase, dtype.name, tuple(shape), shard)
+def _mean(summary: Any) -> float:
+    return math.nan if summary["nan"] else math.inf if summary["inf"] else float(summary["mean"])
 
 
-def _array(point: Point, reading: Reading, subject: Subject) -> NDArray[Any] | None:
-    if reading.value is None:
-        return None
-    dtype = stored_as(point.aval)[1]
-    flat = reading.value.reshape(-1).view(read_as(dtype))
-    return flat.astype(dtype, copy=False).reshape(subject.shape)
+def _in_turns(devices: NDArray[Any]) -> NDArray[Any]:
+    """Each device's readings are in program order; taking one of each in turn keeps it overall."""
+    by_device = np.argsort(devices, kind="stable")
+    grouped = devices[by_device]
+    turns = np.arange(len(devices)) - np.searchsorted(grouped, grouped)
+    return by_device[np.argsort(turns, kind="stable")]
+
+
+def _layout(point: Point, place: list[int], device: int, devices: Sequence[Any]) -> sdk.Layout:
+    (whole, dtype), order = stored_as(point.aval), point.tap.order
+    place = [n % 2**32 if n < 0 else n for n in place]  # the native handler's words are unsigned
+    replica, offset, shape = place[0], place[1 : 1 + len(whole)], place[1 + len(whole) :]
+    if len(devices) == 1:
+        return dtype.name, tuple(shape), None
+    whole = tuple(reordered(whole, order))
+    if point.tap.tensor in reductions.KINDS:
+        whole, offset = reductions.unpack(point.tap.tensor, whole, offset)
+    if (manual := point.manual) is not None:
+        if len(manual.split) > len(whole):
+            whole, offset, shape = (1,), [0], [1]
+        sizes = list(whole)
+        for dimension, axes in enumerate(reordered(manual.split, order)):
+            offset[dimension] += manual.index(axes, device) * whole[dimension]
+            sizes[dimension] *= manual.count(axes)
+        copies = manual.replicated
+        replica = replica * manual.count(copies) + manual.index(copies, device)
+        whole = tuple(sizes)
+    name = f"{devices[device].platform}:{devices[device].id}"
+    return dtype.name, tuple(shape), sdk.Shard(name, tuple(offset), whole, replica)

@@ -13,11 +13,11 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from debug_agent.adapters.jax import compat, portable, tickets
-from debug_agent.adapters.jax.mailbox import Mailbox, Rows
+from debug_agent.adapters.jax import compat, gate_vectors, portable, reductions
+from debug_agent.adapters.jax.receiver import HostReceiver, Rows
 from debug_agent.adapters.jax.shards import tile
 from debug_agent.adapters.jax.taps import TAP, reordered
-from debug_agent.adapters.native import DTYPES
+from debug_agent.adapters.sdk import DTYPES
 
 RECORD, FINISH, PARTITIONED = "debug_agent_record", "debug_agent_finish", "debug_agent_partitioned"
 
@@ -29,20 +29,25 @@ class Target:
     taps: int
     rows: Rows | None
     """None for the native handler."""
-    mailbox: Mailbox = field(compare=False)
+    receiver: HostReceiver = field(compare=False)
 
     @property
-    def ticket_words(self) -> int:
-        return tickets.GATES + self.taps
+    def has_output(self) -> bool:
+        """Whether the program returns its readings, as a hidden output."""
+        return self.rows is not None and self.taps > 0
+
+    @property
+    def vector_words(self) -> int:
+        return gate_vectors.GATES + self.taps
 
     @property
     def words(self) -> int:
-        return self.ticket_words + (self.rows.words if self.rows else 0)
+        return self.vector_words + (self.rows.words if self.rows else 0)
 
 
 @dataclass(frozen=True)
 class _Job:
-    """All that a partition needs to know. It is the same in every process, for the caches' sake."""
+    """What a partition needs to lower a tap. Equal in all processes, so compilation caches hit."""
 
     index: int | None
     """None for the end of the program."""
@@ -50,7 +55,9 @@ class _Job:
     devices: int
     rows: Rows | None
     order: Sequence[int]
+    abilities: int
     callback: int | None = None
+    reduction: str = ""
 
 
 def stored_as(aval: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
@@ -61,77 +68,97 @@ def stored_as(aval: Any) -> tuple[tuple[int, ...], np.dtype[Any]]:
 
 
 def read_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """XLA packs the types of less than a byte, so they are widened on their way out."""
+    """The dtype in which a value leaves the device: XLA packs sub-byte types, so they widen."""
     if dtype.kind == "b" or jax.dtypes.itemsize_bits(dtype) >= 8:
         return dtype
     return np.dtype(np.int8 if jnp.issubdtype(dtype, jnp.integer) else np.float32)
 
 
 def _on_device(
-    job: _Job, places: list[list[int]], send: portable.Send | None, ticket: Any, x: Any = None
+    job: _Job, places: list[list[int]], send: portable.Send | None, gate_vector: Any, x: Any = None
 ) -> Any:
-    """One device's part of a tap. `places` has a row for each device, or one for all."""
+    """One device's part of a tap. `places` is from `shards.tile`, or one row for all devices."""
     if job.index is None:
-        return _native(FINISH, ticket)
+        return _native(FINISH, gate_vector)
     if job.order:
         order, rank = reordered(range(x.ndim), job.order), x.ndim
         columns = [0, *(1 + axis for axis in order), *(1 + rank + axis for axis in order)]
         moved = partial(_on_device, replace(job, order=()), [reordered(p, columns) for p in places])
-        gate = ticket[tickets.GATES + job.index]
+        if job.rows is not None:  # XLA fuses the transpose into the reductions
+            return moved(send, gate_vector, x.transpose(order))
+        gate = gate_vector[gate_vectors.GATES + job.index]
         return jax.lax.cond(
-            gate != 0, lambda t: moved(send, t, x.transpose(order)), lambda t: t, ticket
+            gate != 0, lambda t: moved(send, t, x.transpose(order)), lambda t: t, gate_vector
         )
+    if job.reduction:
+        return _reduced(job, job.index, places, send, gate_vector, x)
     index, x = job.index, x.astype(read_as(x.dtype))
+    if job.rows is not None:
+        tap = job.rows, index, job.abilities, places, job.platform
+        return portable.record(*tap, send, gate_vector, x)
 
-    def record(shape: tuple[int, ...], ticket: Any) -> Any:
+    def record(shape: tuple[int, ...], gate_vector: Any) -> Any:
         piece = x if shape == x.shape else jax.lax.slice(x, [0] * x.ndim, shape)
-        if job.rows is not None:
-            return portable.record(job.rows, index, places, job.platform, send, ticket, piece)
-        dtype, flat = DTYPES.get(x.dtype.name, -1), np.array(places, np.int32).ravel()
-        return _native(
-            RECORD, ticket, piece, tap=np.int32(index), dtype=np.int32(dtype), places=flat
-        )
+        dtype, flat = DTYPES.get(x.dtype.name, -1), np.array(places, np.uint32).view(np.int32)
+        attributes = {"tap": np.int32(index), "dtype": np.int32(dtype), "places": flat.ravel()}
+        return _native(RECORD, gate_vector, piece, **attributes)
 
     shapes = [tuple(place[1 + x.ndim :]) for place in places]
     distinct = sorted(set(shapes))
     if len(distinct) == 1:
-        return record(distinct[0], ticket)
+        return record(distinct[0], gate_vector)
     choice = jnp.array([distinct.index(shape) for shape in shapes], jnp.int32)
     branches = [partial(record, shape) for shape in distinct]
-    return jax.lax.switch(choice[ticket[tickets.DEVICE]], branches, ticket)
+    return jax.lax.switch(choice[gate_vector[gate_vectors.DEVICE]], branches, gate_vector)
 
 
-def _native(handler: str, ticket: Any, *operands: Any, **attributes: Any) -> Any:
-    result = jax.ShapeDtypeStruct(ticket.shape, ticket.dtype)
+def _reduced(
+    job: _Job, index: int, places: list[list[int]], send: Any, gate_vector: Any, x: Any
+) -> Any:
+    def record(gate_vector: Any) -> Any:
+        small = reductions.reduce(job.reduction, places, gate_vector[gate_vectors.DEVICE], x)
+        own = reductions.reduced_places(job.reduction, places)
+        return _on_device(replace(job, reduction=""), own, send, gate_vector, small)
+
+    if job.rows is not None:
+        return record(gate_vector)
+    return jax.lax.cond(
+        gate_vector[gate_vectors.GATES + index] != 0, record, lambda t: t, gate_vector
+    )
+
+
+def _native(handler: str, gate_vector: Any, *operands: Any, **attributes: Any) -> Any:
+    result = jax.ShapeDtypeStruct(gate_vector.shape, gate_vector.dtype)
     call = jax.ffi.ffi_call(handler, result, has_side_effect=True, input_output_aliases={0: 0})
-    return call(ticket, *operands, **attributes)
+    return call(gate_vector, *operands, **attributes)
 
 
 def _trace(function: Callable[..., Any], shapes: Sequence[tuple[Sequence[int], Any]]) -> Any:
     with jax.enable_x64(True):
-        return compat.trace_apart(function, [compat.plain_aval(*shape) for shape in shapes])
+        return compat.trace_isolated(function, [compat.plain_aval(*shape) for shape in shapes])
 
 
 def _lower(
-    ctx: Any, *operands: Any, target: Target, index: int | None = None, order: Sequence[int] = ()
+    ctx: Any,
+    *operands: Any,
+    target: Target,
+    index: int | None = None,
+    order: Sequence[int] = (),
+    abilities: int = 0,
+    reduction: str = "",
 ) -> Sequence[Any]:
-    job = _Job(index, ctx.module_context.platforms[0], compat.device_count(ctx), target.rows, order)
+    platform, devices = ctx.module_context.platforms[0], compat.device_count(ctx)
+    job = _Job(index, platform, devices, target.rows, order, abilities, reduction=reduction)
     shapes = [stored_as(aval) for aval in ctx.avals_in]
     if compat.is_per_device(ctx):
         shape = shapes[-1][0]
-        send = portable.sender(target.mailbox.receive_tensor)
+        send = portable.sender(target.receiver.receive_tensor)
         local = partial(_on_device, job, [[0, *[0] * len(shape), *shape]], send)
         return compat.lower_inline(ctx, _trace(local, shapes), operands)
-    if target.rows is not None and job.platform != "tpu":
-        job = replace(job, callback=compat.add_callback(ctx, target.mailbox.receive_tensor))
+    if target.rows is not None and abilities & gate_vectors.ON_HOST and platform != "tpu":
+        job = replace(job, callback=compat.add_callback(ctx, target.receiver.receive_tensor))
     # `jax.custom_partitioning` would put an address here, and so defeat the persistent cache.
-    call = compat.custom_call(
-        PARTITIONED,
-        result_types=[operands[0].type],
-        operands=operands,
-        backend_config=json.dumps(asdict(job)),
-        has_side_effect=index is None,
-    )
+    call = compat.custom_call(PARTITIONED, operands, json.dumps(asdict(job)), index is None)
     if jax.config.values["jax_use_shardy_partitioner"]:
         call.attributes["sdy.sharding_rule"] = _unrelated([shape for shape, _ in shapes])
     return list(call.results)
@@ -150,7 +177,7 @@ def _unrelated(shapes: Sequence[tuple[int, ...]]) -> Any:
 def _partition(
     shapes: Sequence[Any], shardings: Sequence[Any], _shape: Any, _sharding: Any, config: bytes
 ) -> tuple[bytes, Sequence[Any], Any]:
-    """Called by XLA's partitioner. It takes the operands as they are, so no data moves."""
+    """Called by XLA's partitioner. The operands keep their shardings, so no data moves."""
     fields = json.loads(config)
     job = _Job(**fields | {"rows": fields["rows"] and Rows(**fields["rows"])})
     places = tile(shardings[-1], tuple(shapes[-1].dimensions()), job.devices)
@@ -167,20 +194,16 @@ def register_partitioner() -> None:
     compat.register_partitioner(PARTITIONED, _partition)
 
 
-def _lower_begin(ctx: Any, ticket: Any, *, target: Target) -> Sequence[Any]:
+def _lower_begin(ctx: Any, gate_vector: Any, *, target: Target) -> Sequence[Any]:
     if target.rows is None:
-        return [ticket]
+        return [gate_vector]
     padded = partial(jnp.pad, pad_width=(0, target.rows.words))
-    return compat.lower_inline(ctx, compat.trace_apart(padded, ctx.avals_in), [ticket])
+    return compat.lower_inline(ctx, compat.trace_isolated(padded, ctx.avals_in), [gate_vector])
 
 
-def _lower_finish(ctx: Any, ticket: Any, *, target: Target) -> Sequence[Any]:
+def _lower_finish(ctx: Any, gate_vector: Any, *, target: Target) -> Sequence[Any]:
     if target.taps and target.rows is None:
-        _lower(ctx, ticket, target=target)
-    elif target.taps:
-        finish = partial(portable.finish, target.mailbox, compat.device_count(ctx))
-        with compat.no_mesh():
-            compat.lower_inline(ctx, compat.trace_apart(finish, ctx.avals_in), [ticket])
+        _lower(ctx, gate_vector, target=target)
     return []
 
 
@@ -189,7 +212,7 @@ begin_p.def_abstract_eval(lambda _, *, target: compat.plain_aval([target.words],
 mlir.register_lowering(begin_p, _lower_begin, cacheable=False)
 
 record_p = Primitive("debug_agent_record")
-record_p.def_abstract_eval(lambda ticket, x, **_: ticket)
+record_p.def_abstract_eval(lambda gate_vector, x, **_: gate_vector)
 mlir.register_lowering(record_p, _lower, cacheable=False)
 
 finish_p = Primitive("debug_agent_finish")

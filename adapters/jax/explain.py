@@ -9,21 +9,22 @@ from typing import Any
 
 import jax
 
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.jax.sources import library
+from debug_agent.adapters.jax.sources import is_jax_function, library
+from debug_agent.adapters.sdk import Explainer, Steps
 
 MAX_FUNCTIONS = 2048
 MAX_CHANGES = 8
+OUTSIDE_JIT = "outside jit", "an operation outside `jit` was compiled for a new shape or dtype"
 
 Signature = Mapping[tuple[str, str], tuple[object, str]]
-"""By aspect and argument: something to compare, and something to show."""
+"""Maps (aspect, argument name) to (the value to compare, the text to show)."""
 
 Change = tuple[str, str]
-"""A cause and a sentence."""
+"""A short cause, and the sentence that explains it."""
 
 
 @dataclass
-class Trace:
+class TraceReport:
     function: str
     changes: list[Change]
     frames: list[str]
@@ -31,14 +32,15 @@ class Trace:
 
 
 class _Thread(threading.local):
-    trace: Trace | None = None
+    trace: TraceReport | None = None
 
 
 class Compilations:
     """A trace and the compilation that follows it are explained together."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, explainer: Explainer, steps: Steps) -> None:
+        self._steps = steps
+        self._explainer = explainer
         self._thread = _Thread()
         self._history: dict[tuple[str, str], deque[Signature]] = {}
 
@@ -46,7 +48,9 @@ class Compilations:
         self, fun: object, info: Any, avals: Sequence[Any], statics: Mapping[str, Any], took: int
     ) -> None:
         self.settle()
-        wanted = self._runtime.explainer.wants("compilation")
+        if is_jax_function(info.func_src_info):
+            return
+        wanted = self._explainer.wants("compilation")
         signature = _of_arrays(info, avals)
         for name, value in statics.items():
             shown = wanted or isinstance(value, int | float | str | None)
@@ -55,10 +59,12 @@ class Compilations:
         signature["new function", ""] = id(fun), ""
         changes = self._changes("trace", info.func_src_info, signature)
         if wanted:
-            self._thread.trace = Trace(info.func_src_info, changes, library().frames(), took)
+            self._thread.trace = TraceReport(info.func_src_info, changes, library().frames(), took)
 
-    def lowered(self, info: Any, avals: Sequence[Any], shardings: Sequence[Any]) -> Trace:
-        """What to pass to `compiled`."""
+    def lowered(self, info: Any, avals: Sequence[Any], shardings: Sequence[Any]) -> TraceReport:
+        """Notes that a function was lowered, and returns the report to pass to `compiled`."""
+        if is_jax_function(info.func_src_info):
+            return TraceReport(info.func_src_info, [], library().frames(), 0)
         signature = _of_arrays(info, avals)
         for name, sharding in zip(_names(info, avals), shardings, strict=True):
             text = repr(sharding) if isinstance(sharding, jax.sharding.Sharding) else "uncommitted"
@@ -67,13 +73,19 @@ class Compilations:
         trace = self._thread.trace
         if trace is None or trace.function != info.func_src_info:
             self.settle()
-            return Trace(info.func_src_info, changes, library().frames(), 0)
+            return TraceReport(info.func_src_info, changes, library().frames(), 0)
         self._thread.trace = None
         trace.changes += [change for change in changes if change[0] == "sharding"]
         return trace
 
-    def compiled(self, trace: Trace, computation: Any, took: int) -> None:
-        if self._runtime.explainer.wants("compilation"):
+    def compiled(self, trace: TraceReport, computation: Any, took: int) -> None:
+        if not self._explainer.wants("compilation"):
+            return
+        if is_jax_function(trace.function):
+            # Every program compiles these as it starts. Later, the cause is the same for all.
+            if self._steps.number > 0:
+                self._explainer.explain("compilation", *OUTSIDE_JIT, trace.frames, "", took)
+        else:
             code = computation.stablehlo().operation.get_asm(large_elements_limit=64)
             verb = "traced and compiled" if trace.duration_ns else "compiled"
             self._explain(trace, verb, hashlib.sha256(code.encode()).hexdigest()[:16], took)
@@ -84,7 +96,7 @@ class Compilations:
         if trace is not None:
             self._explain(trace, "traced", "", 0)
 
-    def _explain(self, trace: Trace, verb: str, graph: str, took: int) -> None:
+    def _explain(self, trace: TraceReport, verb: str, graph: str, took: int) -> None:
         changes = trace.changes or [
             ("context", "its arguments are as before: a setting, a mesh or a cache has changed")
         ]
@@ -92,7 +104,7 @@ class Compilations:
         if len(changes) > MAX_CHANGES:
             lines.append(f"and {len(changes) - MAX_CHANGES} more changes")
         cause = ", ".join(dict.fromkeys(cause for cause, _ in changes))
-        self._runtime.explainer.explain(
+        self._explainer.explain(
             "compilation", cause, "\n".join(lines), trace.frames, graph, trace.duration_ns + took
         )
 

@@ -25,9 +25,16 @@ _BODIES = {
 
 
 def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
+    return [body.jaxpr if isinstance(body, ClosedJaxpr) else body for body in _held(eqn)]
+
+
+def closed_bodies(eqn: JaxprEqn) -> list[ClosedJaxpr]:
+    return [body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ()) for body in _held(eqn)]
+
+
+def _held(eqn: JaxprEqn) -> Iterable[Any]:
     held = (eqn.params[key] for key in _BODIES.get(eqn.primitive.name, ()))
-    flat = (body for value in held for body in (value if isinstance(value, tuple) else [value]))
-    return [body.jaxpr if isinstance(body, ClosedJaxpr) else body for body in flat]
+    return (body for value in held for body in (value if isinstance(value, tuple) else [value]))
 
 
 def changed(eqn: JaxprEqn, **fields: Any) -> JaxprEqn:

@@ -1,21 +1,22 @@
 """Keeps taps from failing linen's `nn.scan`.
 
 To find what a scan's body broadcasts, newer Flax traces it an extra time, removes dead code, and
-raises if an input is still used. A tap would be such a use, so Flax is shown that trace without.
+raises if an input is still used. A tap counts as a use, so taps are stripped from that trace.
 """
 
-import sys
 from typing import Any
 
 from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
+from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.jaxprs import bodies, with_bodies, with_equations
 from debug_agent.adapters.jax.taps import sink_p
+from debug_agent.adapters.sdk import Patches
 
 
 class _PartialEval:
-    """Stands in for that module in one file of Flax's."""
+    """Replaces `partial_eval` inside `flax.core.axes_scan` only."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(partial_eval, name)
@@ -25,11 +26,19 @@ class _PartialEval:
         return partial_eval.dce_jaxpr(_without_taps(jaxpr), *args, **kwargs)
 
 
-def spare_scan() -> None:
-    """Call it when making a tap. It is never undone, since JAX's caches keep traces with taps."""
-    module: Any = sys.modules.get("flax.core.axes_scan")
-    if getattr(module, "pe", None) is partial_eval:
-        module.pe = _PartialEval()
+def hide_taps_from_scan() -> None:
+    """Call before adding a tap. The patch is never undone: JAX's caches keep traces with taps."""
+    module, name = compat.flax_scan()
+    if getattr(module, name, None) is partial_eval:
+        Patches().replace(module, name, lambda _: _PartialEval())
+
+
+def incompatibility() -> str:
+    """What `status` should say if Flax has changed so that taps cannot be hidden."""
+    module, name = compat.flax_scan()
+    if hasattr(module, "scan") and not hasattr(module, name):
+        return "incompatible: this Flax may refuse taps inside nn.scan"
+    return ""
 
 
 def _without_taps(jaxpr: Jaxpr) -> Jaxpr:

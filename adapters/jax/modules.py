@@ -13,15 +13,15 @@ from typing import Any
 
 import jax
 
-from debug_agent.adapters.core.guard import Guard
-from debug_agent.adapters.core.trees import children
 from debug_agent.adapters.jax import compat
-from debug_agent.adapters.jax.places import Segment
+from debug_agent.adapters.jax.marks import mark_parameters
+from debug_agent.adapters.jax.name_stack import Segment
 from debug_agent.adapters.jax.taps import Visit
 from debug_agent.adapters.jax.values import tap_inputs, tap_outputs
+from debug_agent.adapters.sdk import Guard, Patches, children
 
 _TRANSFORMS = ("equinox._", "equinox.internal", "flax.nnx.transforms")
-"""Their modules wrap functions, and add nothing to names."""
+"""Modules from these packages only wrap functions, so they do not appear in site names."""
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Frame:
 
     @cached_property
     def members(self) -> list[tuple[str, Any]]:
-        """The modules that this one holds, nearest first, with their paths."""
+        """All submodules with their paths, breadth first."""
         bases, seen = _classes("flax.nnx", "equinox"), {id(self.module)}
         found, queue = [], [("", self.module)]
         for prefix, holder in queue:
@@ -45,21 +45,24 @@ class _Frame:
 
 class _Thread(threading.local):
     frames: list[_Frame] | None = None
+    image: tuple[int, ...] = ()
+    """The output shape of the latest of Equinox's convolutions, unless a Linear has followed."""
 
 
 class Modules:
     def __init__(self, guard: Guard, new_visit: Callable[[], Visit]) -> None:
         self.roots: dict[type, str] = {}
-        """What the names in each outermost model start with."""
+        """The site name prefix of each outermost model, by the model's class."""
         self._guard = guard
         self._new_visit = new_visit
         self._thread = _Thread()
-        self._originals: dict[type, dict[str, Any]] = {}
+        self._wrapped: set[type] = set()
+        self._patches = Patches()
 
     def adopt(self, model: object, name: str) -> bool:
         if not isinstance(model, _classes("flax.linen", "flax.nnx", "equinox")):
             return False
-        # JAX copies a model on its way into `jit`, so its class is all that we can know it by.
+        # JAX copies a model on its way into `jit`, so only its class identifies it.
         if self.roots.setdefault(type(model), name) != name:
             self._guard.report(
                 f"the JAX models {self.roots[type(model)]!r} and {name!r} have one class, so they "
@@ -68,8 +71,8 @@ class Modules:
         return True
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Modules that this thread calls meanwhile leave taps."""
+    def tapping(self) -> Iterator[None]:
+        """Inside this context, each module that the current thread calls gets taps."""
         if self._thread.frames is not None:
             yield
             return
@@ -79,32 +82,26 @@ class Modules:
                     self._wrap_subclasses(base)
                 if _classes("flax.linen"):
                     stack.enter_context(sys.modules["flax.linen"].intercept_methods(self._linen))
-            self._thread.frames = []
+            self._thread.frames, self._thread.image = [], ()
             stack.callback(setattr, self._thread, "frames", None)
             yield
 
     def close(self) -> None:
-        for cls, methods in self._originals.items():
-            for name, method in methods.items():
-                type.__setattr__(cls, name, method)
-        self._originals.clear()
+        self._patches.undo()
 
     def _wrap_subclasses(self, base: type) -> None:
         subclasses: list[type] = type.__subclasses__(base)
         for cls in subclasses:
             self._wrap_subclasses(cls)
-            if cls in self._originals or cls.__module__.startswith(_TRANSFORMS):
+            if cls in self._wrapped or cls.__module__.startswith(_TRANSFORMS):
                 continue
-            # A model may be entered by `encode` or `loss`; the libraries' layers only compute here.
-            ours = not cls.__module__.startswith(("flax.", "equinox."))
-            self._originals[cls] = {
-                name: method
-                for name, method in vars(cls).items()
-                if inspect.isfunction(method)
-                and (name in ("__call__", "attend") or (ours and not name.startswith("_")))
-            }
-            for name, method in self._originals[cls].items():
-                type.__setattr__(cls, name, self._wrap(method))
+            # Wrap any public method of a user's class (`encode`, `loss`), but few of a library's.
+            is_users = not cls.__module__.startswith(("flax.", "equinox."))
+            self._wrapped.add(cls)
+            for name, method in list(vars(cls).items()):
+                wanted = name in ("__call__", "attend") or (is_users and not name.startswith("_"))
+                if wanted and inspect.isfunction(method):
+                    self._patches.replace(cls, name, self._wrap)
 
     def _wrap(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -122,12 +119,12 @@ class Modules:
 
     @staticmethod
     def _locate(module: Any, frames: list[_Frame]) -> tuple[str, int | None]:
-        """The path from an open module, and how far up that one is."""
+        """The module's path from a running module, and how many levels up that module is."""
         for above, frame in enumerate(reversed(frames)):
             for path, member in frame.members:
                 if member is module:
                     return path, above
-        # A transform has copied it. If several members could be the original, take their holder.
+        # A transform copied the module: match by type. If ambiguous, use the common parent.
         for above, frame in enumerate(reversed(frames)):
             if alike := [p.split(".") for p, m in frame.members if type(m) is type(module)]:
                 columns = zip(*(p for p in alike if len(p) == len(alike[0])), strict=True)
@@ -140,8 +137,9 @@ class Modules:
     def _linen(
         self, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
     ) -> Any:
-        module, frames, entry = context.module, self._thread.frames or [], None
+        frames, entry = self._thread.frames or [], None
         with self._guard:
+            module = context.module
             # linen opens a scope for every method, unless it was told not to. Ours replaces it.
             top, label = compat.current_name_stack().stack[-1:], module.name or _type(module)
             scoped = bool(top) and top[0].name in (label, f"{label}.{context.method_name}")
@@ -192,31 +190,42 @@ class Modules:
     ) -> Any:
         frames = self._thread.frames
         assert frames is not None
-        # A copy of the module that is already open is the same call, seen inside a transform.
+        # A transform's copy of the running module is the same call, so it gets no second tap.
         visit = None if segment.above == 0 and not segment.path else self._new_visit()
         frames.append(_Frame(module))
         try:
             with entry:
-                if visit is not None:
-                    with self._guard:
+                with self._guard:
+                    if compat.is_staging():
+                        bases = _classes("flax.nnx", "equinox")
+                        mark_parameters(module, bases, outermost=segment.above is None)
+                    if visit is not None:
                         tap_inputs(visit, args, kwargs, stateful_types())
                 result = call(*args, **kwargs)
                 if visit is not None:
                     with self._guard:
-                        result = tap_outputs(visit, result, stateful_types())
+                        image = self._image_after(module, result)
+                        result = tap_outputs(visit, result, stateful_types(), image)
                 return result
         finally:
             frames.pop()
 
+    def _image_after(self, module: Any, result: Any) -> tuple[int, ...]:
+        """Unlike Flax, Equinox puts channels first."""
+        for name in ("Conv", "ConvTranspose", "Linear"):
+            if isinstance(module, _classes("equinox.nn", name=name)):
+                self._thread.image = () if name == "Linear" else getattr(result, "shape", ())
+        return self._thread.image
+
 
 def stateful_types() -> tuple[type, ...]:
-    """Their arrays are no activations, and a copy of one would lose later updates."""
+    """Types that taps skip: they hold state, not activations, and a copy would miss updates."""
     nnx = _classes("flax.nnx", name="Pytree") + _classes("flax.nnx", name="Variable")
     return nnx + _classes("equinox")
 
 
 def _classes(*packages: str, name: str = "Module") -> tuple[type, ...]:
-    """From those of `packages` that the program has imported."""
+    """The class `name` of each of the `packages` that the program has imported."""
     found = (getattr(sys.modules.get(package), name, None) for package in packages)
     return tuple(cls for cls in found if cls is not None)
 

@@ -12,7 +12,7 @@ from debug_agent.adapters.jax.jaxprs import beside, bodies, with_bodies, with_eq
 from debug_agent.adapters.jax.taps import hook_p, sink_p
 
 _through_p = Primitive("debug_agent_through")
-"""A sink written as an identity, which lives only as long as its result does."""
+"""A sink disguised as an identity, so that dead code elimination removes it with its value."""
 
 
 def prune(jaxpr: Jaxpr) -> Jaxpr:
@@ -20,11 +20,13 @@ def prune(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
-    """Turns weak sinks into identities, or those identities back. Hooks have done their work."""
+    """Turns weak sinks into identities, or back. Drops hooks, since autodiff is over by now."""
     renamed: dict[Var, Any] = {}
 
     def read(atom: Any) -> Any:
-        return renamed.get(atom, atom) if isinstance(atom, Var) else atom
+        while isinstance(atom, Var) and atom in renamed:
+            atom = renamed[atom]
+        return atom
 
     eqns: list[JaxprEqn] = []
     for original in jaxpr.eqns:
@@ -38,7 +40,6 @@ def _rewrite(jaxpr: Jaxpr) -> Jaxpr:
             eqns.append(beside(eqn, sink_p, inputs, [], **eqn.params))
         elif eqn.primitive is sink_p and eqn.params["tap"].is_weak and isinstance(inputs[0], Var):
             result = Var(inputs[0].aval)
-            renamed |= {name: result for name, now in renamed.items() if now is inputs[0]}
             renamed[inputs[0]] = result
             eqns.append(beside(eqn, _through_p, inputs, [result], **eqn.params))
         else:

@@ -1,7 +1,7 @@
-"""Finds what goes into and comes out of named scopes, which tracing gives us no view of.
+"""Infers the inputs, outputs and gradients of named scopes, which tracing does not reveal.
 
-The program has been differentiated already. So an output is a value that forward equations outside
-the scope use, and its gradient is a cotangent of its shape that enters the scope's backward ones.
+The jaxpr is already differentiated. An output is a value that forward equations outside the scope
+use; its gradient is a cotangent of the same shape that enters the scope's backward equations.
 """
 
 from collections import defaultdict
@@ -13,21 +13,21 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.jaxprs import shape_of
-from debug_agent.adapters.jax.places import Place, Position
+from debug_agent.adapters.jax.name_stack import Position, ScopeEntry
 from debug_agent.adapters.jax.taps import Tap, Visit, sink_p
 from debug_agent.adapters.jax.values import is_readable
 
-Found = tuple[Place, Tap, Var]
+Found = tuple[ScopeEntry, Tap, Var]
 
 
 @dataclass
-class Flow:
+class Dataflow:
     """How values move between the equations of one jaxpr."""
 
     jaxpr: Jaxpr
     outer: Position
     cotangents: set[Var]
-    """Starts as the inputs that are cotangents."""
+    """Initially the inputs that are cotangents; the results of backward equations are added."""
     residuals: set[int]
     """The positions of the outputs that only the backward pass wants."""
     positions: list[Position] = field(init=False)
@@ -47,46 +47,46 @@ class Flow:
             for var in _variables(eqn) if eqn.primitive is not sink_p else ():
                 self.users[var].append(index)
 
-    def into(self, index: int, body: Jaxpr) -> "Flow":
+    def into(self, index: int, body: Jaxpr) -> "Dataflow":
         eqn, position = self.jaxpr.eqns[index], self.positions[index]
         pairs = zip(reversed(eqn.invars), reversed(body.invars), strict=False)
         cotangents = {inner for x, inner in pairs if isinstance(x, Var) and x in self.cotangents}
         carried = len(eqn.outvars) * (eqn.primitive.name == "while")
         if eqn.primitive.name == "scan":
             carried = compat.scan_sizes(eqn.params)[1]
-        wanted = {i for i, var in enumerate(eqn.outvars) if i < carried or self.leaves(var, set())}
+        wanted = {i for i, var in enumerate(eqn.outvars) if i < carried or self.escapes(var, set())}
         residuals = set(range(len(eqn.outvars))) - wanted if wanted else set()
-        return Flow(body, position, cotangents, residuals)
+        return Dataflow(body, position, cotangents, residuals)
 
     def own_values(self, index: int) -> list[bool]:
-        """For each input, then each output, of an equation: whether it is no residual."""
+        """For each input, then each output, of an equation: True unless it is a residual."""
         eqn = self.jaxpr.eqns[index]
         if self.positions[index].phase == "forward":
-            return [True] * len(eqn.invars) + [self.leaves(var, set()) for var in eqn.outvars]
+            return [True] * len(eqn.invars) + [self.escapes(var, set()) for var in eqn.outvars]
         inputs = [isinstance(atom, Var) and atom in self.cotangents for atom in eqn.invars]
         return inputs + [True] * len(eqn.outvars)
 
-    def leaves(self, var: Var, members: set[int]) -> bool:
+    def escapes(self, var: Var, members: set[int]) -> bool:
         """Whether the forward pass uses `var` outside the equations `members`."""
         users = (i for i in self.users.get(var, ()) if i not in members)
         return var in self.results or any(self.positions[i].phase == "forward" for i in users)
 
 
 class Scopes:
-    """For one program, whose jaxprs it must be shown in program order."""
+    """Finds the scope taps of one program. Pass its jaxprs to `find` in program order."""
 
     def __init__(self) -> None:
-        self._visits: defaultdict[Place, Visit] = defaultdict(Visit)
-        self._outputs: dict[Place, list[Any]] = {}
+        self._visits: defaultdict[ScopeEntry, Visit] = defaultdict(Visit)
+        self._outputs: dict[ScopeEntry, list[Any]] = {}
 
-    def find(self, flow: Flow) -> defaultdict[int, list[Found]]:
-        """The taps that belong before each equation, or after the last."""
-        groups: defaultdict[tuple[Place, str], list[int]] = defaultdict(list)
-        already_open = set(flow.outer.place.chain())
-        for index, (place, phase, turned) in enumerate(flow.positions):
-            for depth, scope in enumerate(place.chain()):
+    def find(self, flow: Dataflow) -> defaultdict[int, list[Found]]:
+        """The taps to insert, by the index of the equation that they precede."""
+        groups: defaultdict[tuple[ScopeEntry, str], list[int]] = defaultdict(list)
+        already_open = set(flow.outer.entry.chain())
+        for index, (entry, phase, forward_depth) in enumerate(flow.positions):
+            for depth, scope in enumerate(entry.chain()):
                 if scope.kind == "scope" and scope not in already_open:
-                    groups[scope, phase if depth >= turned else "forward"].append(index)
+                    groups[scope, phase if depth >= forward_depth else "forward"].append(index)
         found: defaultdict[int, list[Found]] = defaultdict(list)
         for (scope, phase), members in groups.items():
             if phase == "forward":
@@ -97,22 +97,24 @@ class Scopes:
                     found[index].append(gradient)
         return found
 
-    def _inputs(self, flow: Flow, scope: Place, members: list[int]) -> list[Found]:
-        # Those that are not there yet when the scope starts belong to another pass through it.
+    def _inputs(self, flow: Dataflow, scope: ScopeEntry, members: list[int]) -> list[Found]:
+        # Values computed after the scope starts are inputs of a later pass through the scope.
         later = {var for eqn in flow.jaxpr.eqns[members[0] :] for var in eqn.outvars}
         used = (var for i in members for var in _variables(flow.jaxpr.eqns[i]))
         inputs = [var for var in dict.fromkeys(used) if var not in later]
         return self._taps(scope, "input", inputs, {0: "start"})
 
-    def _results(self, flow: Flow, scope: Place, members: list[int]) -> list[Found]:
+    def _results(self, flow: Dataflow, scope: ScopeEntry, members: list[int]) -> list[Found]:
         inside = set(members)
         made = [v for i in members for v in flow.jaxpr.eqns[i].outvars if is_readable(v.aval)]
-        outputs = [var for var in made if flow.leaves(var, inside)]
+        outputs = [var for var in made if flow.escapes(var, inside)]
         if outputs:
             self._outputs[scope] = [shape_of(var) for var in outputs]
         return self._taps(scope, "output", outputs, {len(outputs) - 1: "end"})
 
-    def _gradients(self, flow: Flow, scope: Place, members: list[int]) -> list[tuple[int, Found]]:
+    def _gradients(
+        self, flow: Dataflow, scope: ScopeEntry, members: list[int]
+    ) -> list[tuple[int, Found]]:
         made = {var for i in members for var in flow.jaxpr.eqns[i].outvars}
         entering: dict[Var, int] = {}
         for index in members:
@@ -130,7 +132,7 @@ class Scopes:
         return found
 
     def _taps(
-        self, scope: Place, tensor: str, values: list[Var], edges: dict[int, str]
+        self, scope: ScopeEntry, tensor: str, values: list[Var], edges: dict[int, str]
     ) -> list[Found]:
         return [
             (scope, Tap(self._visits[scope], tensor, _path(i, values), edge=edges.get(i, "")), var)

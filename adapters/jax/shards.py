@@ -35,14 +35,14 @@ def tile(sharding: Any, shape: tuple[int, ...], devices: int) -> list[list[int]]
     return places
 
 
-class Map(NamedTuple):
+class ShardMap(NamedTuple):
     """A `shard_map`, with the inputs and outputs whose layouts the user chose."""
 
     eqn: JaxprEqn
     known: list[tuple[Any, dict[int, Axes]]]
 
     @classmethod
-    def of(cls, eqn: JaxprEqn, chosen: Sequence[bool]) -> "Map":
+    def of(cls, eqn: JaxprEqn, chosen: Sequence[bool]) -> "ShardMap":
         body = eqn.params["jaxpr"]
         specs = map(_divided, [*eqn.params["in_specs"], *eqn.params["out_specs"]])
         pairs = zip([*body.invars, *body.outvars], specs, strict=True)
@@ -50,7 +50,7 @@ class Map(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Manual:
+class ManualSharding:
     """How the blocks that the devices hold inside `shard_map` make up one array."""
 
     mesh: tuple[tuple[str, int], ...]
@@ -59,7 +59,7 @@ class Manual:
     replicated: Axes
 
     @classmethod
-    def infer(cls, var: Any, maps: tuple[Map, ...]) -> "Manual":
+    def infer(cls, var: Any, maps: tuple[ShardMap, ...]) -> "ManualSharding":
         split: list[Axes] = [()] * max(var.aval.ndim, 1)
         manual: list[str] = []
         for eqn, known in maps:
@@ -88,8 +88,8 @@ class Manual:
 def _split(var: Any, eqn: JaxprEqn, known: list[tuple[Any, dict[int, Axes]]]) -> dict[int, Axes]:
     """JAX knows over which axes a value varies, but not along which of its dimensions.
 
-    So it is taken to be laid out like the map's input or output that it most resembles; failing
-    that, the blocks are stacked along the first dimension.
+    So we assume the layout of the most similar input or output of the `shard_map`. If none fits,
+    the blocks are stacked along the first dimension.
     """
     manual, shape = eqn.params["newly_manual_axes"], var.aval.shape
     if eqn.params["check_vma"]:

@@ -1,22 +1,54 @@
 """Tells the program's own code from that of JAX and the libraries on it."""
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from debug_agent.adapters.core.frames import Library
+from debug_agent.adapters.sdk import Library
+
+
+class _Thread(threading.local):
+    in_own_work = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def own_work() -> Iterator[None]:
+    """Inside this context, what the thread compiles gets no taps and no explanation."""
+    thread.in_own_work = True
+    try:
+        yield
+    finally:
+        thread.in_own_work = False
 
 
 def library() -> Library:
-    """Whose frames are skipped in search of the user's line."""
+    """The packages whose frames are skipped when looking for the user's line."""
     return _imported("jax", "jaxlib", "flax", "equinox", "optax", "chex")
 
 
 def is_own_function(description: str) -> bool:
-    """For JAX's `name at file:line`. Flax and Equinox count, as they jit on the user's behalf."""
-    return not _imported("jax", "optax", "chex").holds(description.partition(" at ")[2])
+    """Takes JAX's `name at file:line`. True for Flax and Equinox too: they jit for the user."""
+    return not _imported("jax", "optax", "chex").holds(_file(description))
+
+
+def is_jax_function(description: str) -> bool:
+    """True for the jits that JAX makes itself, for each operation that runs outside `jit`."""
+    return _imported("jax").holds(_file(description))
 
 
 def is_ours(description: str) -> bool:
-    return Library().holds(description.partition(" at ")[2])
+    return Library().holds(_file(description))
+
+
+def _file(description: str) -> str:
+    name, _, place = description.partition(" at ")
+    # Unlike other transforms, `checkify` and `pmap` do not take the wrapped function's name.
+    is_transform = name == "checked_fun" or (name == "_fun" and "/pmap.py" in place)
+    return "" if is_transform else place
 
 
 def _imported(*names: str) -> Library:

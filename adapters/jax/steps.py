@@ -2,17 +2,17 @@
 
 from collections.abc import Hashable
 
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Steps
 
 
-class Steps:
-    """The first function to be called twice leads, until one with a backward pass appears.
+class StepCounter:
+    """Steps follow the first function called twice; a function with a backward pass takes over.
 
-    So neither a jitted `init`, which runs once, nor an evaluation pass takes a step.
+    So neither a jitted `init`, which runs once, nor an evaluation pass counts as a step.
     """
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
         self._called: set[Hashable] = set()
         self._leader: Hashable = None
         self._started = False
@@ -26,10 +26,10 @@ class Steps:
             if function in self._called:
                 self._leader = function
             self._called.add(function)
-        self._runtime.wake()
-        named = name == self._runtime.offered.step_source
+        self._steps.wake()
+        named = name == self._steps.offered.step_source
         if function == self._leader or named or not self._started:
             self._started = True
-            self._runtime.model_called(self, name)
+            self._steps.model_called(self, name)
         else:
-            self._runtime.begin_step()
+            self._steps.begin()

@@ -1,7 +1,7 @@
 """The two primitives that tracing leaves in a jaxpr, and their rule for each transform.
 
-`sink` looks at a value and has no result, so nothing after it changes. `hook` is an identity that
-becomes a sink of the cotangent. Both lower to nothing unless `compiler` has rewritten them.
+`sink` observes a value and has no result, so later ops are unchanged. `hook` is an identity whose
+transpose sinks the cotangent. Both lower to nothing unless `compiler` has rewritten them.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +12,8 @@ import jax
 from jax.extend.core import Effect, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from debug_agent.adapters.core.sites import Site
 from debug_agent.adapters.jax import compat
+from debug_agent.adapters.sdk import Site
 
 T = TypeVar("T")
 
@@ -23,27 +23,41 @@ class Visit:
     """One traced call of a site. Transforms and loops may run it any number of times."""
 
     run_now: Callable[["Tap", jax.Array], None] | None = None
-    """Records a concrete array."""
+    """Records a concrete array, when the tap runs outside `jit`."""
     site: Site | None = None
     """Set by `inspect`. Other sites are named by the scopes around them."""
     extras: tuple[Any, ...] = ()
-    """With `FROM_DEVICE` in place of each array."""
+    """The extra arguments of `inspect`, with `FROM_DEVICE` in place of each array."""
 
 
 FROM_DEVICE = object()
+
+NOTE = "note"
+"""The `tensor` of a tap whose value is stored as a note; its `path` is the note's key."""
+PARAMETER_TENSORS = frozenset(
+    {"weight", "weight_grad", "unclipped_grad", "update", "optimizer_state", "buffer"}
+)
 
 
 @dataclass(frozen=True)
 class Tap:
     visit: Visit
     tensor: str
-    """input, output, grad, or extra."""
+    """A kind of tensor that a probe can ask for, "extra", `NOTE`, or one of `marks.MARKS`."""
     path: str
     phase: str = "forward"
     edge: str = ""
-    """Whether the site's span has its `start` or its `end` here."""
+    """`start` or `end` if this tap also marks that end of the site's span."""
     order: tuple[int, ...] = ()
-    """The order in which the dimensions are recorded, unless it is their own."""
+    """The permutation of dimensions to apply before recording; empty for none."""
+    shared_gate: int = 0
+    """For the tap that all sites share outside `jit`: the bits of a gate that it must obey."""
+    nearer: tuple[Site, ...] = ()
+    """For a parameter: the sites inside this one that hold it too. Their probes get it there."""
+    is_replaced: bool = False
+    """For a weight from before the update: whether the program also returns the new weight."""
+    unit_axis: int = -1
+    """For an output: where its units lie, counted from the end, which `vmap` does not change."""
 
     @property
     def is_weak(self) -> bool:
@@ -55,8 +69,15 @@ class Tap:
 
 
 def reordered(items: Sequence[T], order: Sequence[int]) -> list[T]:
-    """Something for each dimension, in the order of `Tap.order`."""
+    """Permutes per-dimension `items` by a `Tap.order`."""
     return [*(items[axis] for axis in order), *items[len(order) :]]
+
+
+def with_last(order: Sequence[int], rank: int, axis: int) -> tuple[int, ...]:
+    """A `Tap.order` that does what `order` does, and then moves `axis` to the end."""
+    axes = reordered(range(rank), order)
+    axes.append(axes.pop(axis))
+    return () if axes == sorted(axes) else tuple(axes)
 
 
 class TapEffect(Effect):
@@ -84,7 +105,7 @@ def _sink_jvp(primals: Sequence[Any], _: object, *, tap: Tap) -> tuple[list[Any]
 
 
 def _sink_batch(xs: Sequence[Any], axes: Sequence[int], *, tap: Tap) -> tuple[list[Any], list[Any]]:
-    """The batch is recorded first. Moving it here would cost a copy even while the gate is shut."""
+    """Notes that the batch axis goes first. A transpose here would copy even with the gate shut."""
     (x,), (batch,) = xs, axes
     order = (batch, *(axis + (axis >= batch) for axis in tap.order or range(x.ndim - 1)))
     return sink_p.bind(x, tap=replace(tap, order=() if list(order) == sorted(order) else order)), []
@@ -116,7 +137,7 @@ mlir.register_lowering(hook_p, lambda ctx, x, **_: [x])
 def _hook_jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tap: Tap, linear: bool
 ) -> tuple[Any, Any]:
-    """Moves to the tangent of the innermost derivative; outer derivatives leave it there."""
+    """Moves the hook to the innermost derivative's tangent; outer derivatives leave it there."""
     if linear:
         return hook_p.bind(primals[0], tap=tap, linear=True), tangents[0]
     return primals[0], hook_p.bind(tangents[0], tap=tap, linear=True)

@@ -10,18 +10,20 @@ from typing import Any, TypeVar
 
 import jax
 
-from debug_agent.adapters.core.guard import Guard
 from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax.marks import marking_vjp
 from debug_agent.adapters.jax.modules import Modules, stateful_types
-from debug_agent.adapters.jax.places import Segment
-from debug_agent.adapters.jax.steps import Steps
+from debug_agent.adapters.jax.name_stack import Segment
+from debug_agent.adapters.jax.steps import StepCounter
 from debug_agent.adapters.jax.taps import Visit
 from debug_agent.adapters.jax.values import tap_outputs
+from debug_agent.adapters.sdk import Guard, WeakKeys
 
 R = TypeVar("R")
 
 # JAX keys its caches by these, so that a trace is never reused where it would carry other taps.
 INSTRUMENTED: Any = jax.make_user_context(False)
+SHOWN: Any = jax.make_user_context(False)
 SCOPE: Any = jax.make_user_context("")
 
 
@@ -32,53 +34,64 @@ class _Thread(threading.local):
 
 
 class Tracing:
-    def __init__(self, guard: Guard, steps: Steps, new_visit: Callable[[], Visit]) -> None:
+    def __init__(self, guard: Guard, steps: StepCounter, new_visit: Callable[[], Visit]) -> None:
         self.modules = Modules(guard, new_visit)
         self.everything = False
-        """Whether jitted functions are instrumented without being asked."""
+        """True if every jitted function is instrumented, even without `instrument`."""
         self._guard = guard
         self._steps = steps
         self._new_visit = new_visit
         self._thread = _Thread()
-        self._wrappers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._wrappers: WeakKeys[Any, Any] = WeakKeys()
 
     def call(self, function: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]) -> R:
-        if self._thread.staging:  # the outer one covers it
+        if self._thread.staging:  # an enclosing instrumented function covers this call
             return function(*args, **kwargs)
         name, nested, segment = name_of(function), INSTRUMENTED.value, None
         with self._guard:
+            staging = compat.is_staging()
             segment = Segment(name, "function", source=source_of(function))
-            if not nested and not compat.is_staging():
+            if not nested and not staging:
                 self._steps.called((name, segment.source, "eager"), name, differentiates=False)
         if segment is None:
             return function(*args, **kwargs)
-        with INSTRUMENTED(True), self.modules.watching(), jax.named_scope(segment):
-            self._thread.staging = compat.is_staging()
+        with INSTRUMENTED(True), self.modules.tapping(), jax.named_scope(segment):
+            self._thread.staging = staging
             try:
                 result = function(*args, **kwargs)
             finally:
                 self._thread.staging = False
             # Where there are modules, the outermost of them is the root.
-            if not self.modules.roots and compat.is_staging():
+            if not self.modules.roots and staging:
                 with self._guard:
                     result = tap_outputs(self._new_visit(), result, stateful_types())
             return result
 
+    def differentiate(self, vjp: Callable[..., Any], fun: Any, *primals: Any, **more: Any) -> Any:
+        """Wraps the `vjp` inside `jax.grad`."""
+        call, marked = functools.partial(vjp, fun, *primals, **more), False
+        with self._guard:
+            marked = self._thread.staging and compat.is_called_by_grad()
+        return marking_vjp(self._guard, call, primals) if marked else call()
+
     @contextmanager
     def jitting(self, function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-        """Gives what to trace in place of a jitted function of the program's."""
-        outermost = not self._thread.in_jit
+        """Yields the function to trace in place of the user's jitted `function`."""
+        outermost, shown = not self._thread.in_jit, SHOWN.value
         if outermost and (self.everything or INSTRUMENTED.value):
             with self._guard:
-                function = self._wrapper(function)
+                # The program may print or interpret such a jaxpr, and has asked for no tap in it.
+                shown = not INSTRUMENTED.value and compat.is_making_jaxpr()
+                function = function if shown else self._wrapper(function)
         self._thread.in_jit = True
         try:
-            yield function
+            with SHOWN(shown):
+                yield function
         finally:
             self._thread.in_jit = not outermost
 
     def _wrapper(self, function: Callable[..., Any]) -> Any:
-        """The same one each time, since JAX finds a function's traces by its identity."""
+        """Cached, because JAX looks up a function's traces by the function's identity."""
         if function not in self._wrappers:
             reference: Any = weakref.ref(function)
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from debug_agent.adapters.core.trees import leaves
-from debug_agent.adapters.jax.linen import spare_scan
+from debug_agent.adapters.jax.linen import hide_taps_from_scan
 from debug_agent.adapters.jax.taps import Tap, Visit, hook_p, sink_p
+from debug_agent.adapters.sdk import leaves
 
 Opaque = tuple[type, ...]
 """Types that are not looked into."""
@@ -21,13 +21,18 @@ def tap_inputs(visit: Visit, args: tuple[Any, ...], kwargs: dict[str, Any], skip
         sink_p.bind(array, tap=Tap(visit, "input", path, edge="" if number else "start"))
 
 
-def tap_outputs(visit: Visit, value: Any, skip: Opaque = ()) -> Any:
-    """Returns what to go on with, so that the gradients pass our hooks."""
-    spare_scan()
+def tap_outputs(visit: Visit, value: Any, skip: Opaque = (), image: tuple[int, ...] = ()) -> Any:
+    """Returns the value to use from here on, so that its gradients pass through our hooks.
+
+    `image` is the shape that the latest convolution has made, if its channels come first.
+    """
+    hide_taps_from_scan()
     found = arrays(value, skip)
     for number, (path, array) in enumerate(found, 1):
         edge = "end" if number == len(found) else ""
-        sink_p.bind(array, tap=Tap(visit, "output", path, edge=edge))
+        is_image = image and (array.ndim, array.shape[:1]) == (len(image), image[:1])
+        axis = -len(image) if is_image else -1
+        sink_p.bind(array, tap=Tap(visit, "output", path, edge=edge, unit_axis=axis))
 
     def hook(path: str, array: Any) -> Any:
         if isinstance(array, jax.core.Tracer) and jnp.issubdtype(array.dtype, jnp.inexact):

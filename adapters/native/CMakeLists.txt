@@ -17,6 +17,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernel NB_DOMAIN debug_agent binding.cc)
-target_link_libraries(_kernel PRIVATE statistics)
+nanobind_add_module(_kernel NB_DOMAIN debug_agent NOMINSIZE binding.cc)
+
+# Each module that writes readings has its own copy of this code; _kernel binds the types for all.
+add_library(buffer STATIC buffer.cc host_reader.cc)
+target_compile_options(buffer PRIVATE -Wall)
+target_compile_definitions(buffer PRIVATE NB_DOMAIN=debug_agent)
+target_include_directories(buffer SYSTEM PRIVATE ${NB_DIR}/include)
+target_link_libraries(buffer PUBLIC statistics Python::Module)
+target_link_libraries(_kernel PRIVATE buffer)
 install(TARGETS _kernel LIBRARY DESTINATION debug_agent/adapters/native)

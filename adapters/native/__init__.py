@@ -1,5 +1,5 @@
-"""The C++ statistics kernel, which reads a dense host buffer once for every figure.
-`summarize` takes an address; `summarize_array` takes a NumPy array."""
+"""C++: the statistics kernel, which reads a dense host tensor once for every figure, and the
+buffer of readings that it writes into. `_kernel.pyi` documents both."""
 
 from typing import Any
 
@@ -12,10 +12,12 @@ from debug_agent.protos.summary import unmeasured
 __all__ = ["DTYPES", "summarize", "summarize_array"]
 
 
-def summarize_array(array: NDArray[Any], checksum: bool = False, threads: int = 1) -> bytes:
+def summarize_array(
+    array: NDArray[Any], checksum: bool = False, threads: int = 1, *, histogram: bool = False
+) -> bytes:
     """A packed `Summary`; it holds the size alone for a dtype that the kernel does not read."""
     code = DTYPES.get(array.dtype.name)
     if code is None:
         return unmeasured(array.size)
     dense = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
-    return summarize(dense.ctypes.data, dense.size, code, checksum, threads)
+    return summarize(dense.ctypes.data, dense.size, code, checksum, threads, histogram)

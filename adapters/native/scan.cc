@@ -5,126 +5,11 @@
 // no inline library function, lest the linker hand an AVX-512 copy to the other builds.
 #include "scan.h"
 
-#if VECTOR_BYTES > 16
-#include <immintrin.h>
-#endif
+#include "counting.h"
+#include "vectors.h"
 
 namespace debug_agent {
 namespace {
-
-using std::size_t;
-using std::uint16_t;
-using std::uint32_t;
-
-constexpr size_t kBlock = 4096, kPrefetch = 4096;
-constexpr size_t kFloats = VECTOR_BYTES / 4, kDoubles = VECTOR_BYTES / 8;
-constexpr double kInfinity = __builtin_inf();
-
-template <class T, size_t N>
-struct VectorOf {
-  typedef T type __attribute__((vector_size(N * sizeof(T))));
-};
-template <class T, size_t N>
-using Vector = typename VectorOf<T, N>::type;
-using Floats = Vector<float, kFloats>;
-using Doubles = Vector<double, kDoubles>;
-using Words = Vector<uint32_t, kFloats>;
-
-template <class V>
-V load(const void* from) {
-  V value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-
-Words widen(const uint16_t* p) {
-#if VECTOR_BYTES == 64
-  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(p)));
-#elif VECTOR_BYTES == 32
-  return Words(_mm256_cvtepu16_epi32(load<__m128i>(p)));
-#else
-  return __builtin_convertvector((load<Vector<uint16_t, kFloats>>(p)), Words);
-#endif
-}
-
-Doubles widen(Vector<float, kDoubles> x) {
-#if VECTOR_BYTES == 64
-  return _mm512_maskz_cvtps_pd(0xff, x);
-#elif VECTOR_BYTES == 32
-  return _mm256_cvtps_pd(x);
-#else
-  return __builtin_convertvector(x, Doubles);
-#endif
-}
-
-// Formats: each reads one vector of its elements, as floats where those hold it exactly.
-
-struct Float32 {
-  using Element = float;
-  Floats operator()(const float* p) const { return load<Floats>(p); }
-};
-
-struct BFloat16 {
-  using Element = uint16_t;
-  Floats operator()(const uint16_t* p) const { return Floats(widen(p) << 16); }
-};
-
-struct Float16 {
-  using Element = uint16_t;
-  Floats operator()(const uint16_t* p) const {
-#if VECTOR_BYTES == 64
-    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(p));
-#elif VECTOR_BYTES == 32
-    return _mm256_cvtph_ps(load<__m128i>(p));
-#else
-    const Words bits = widen(p), size = bits & 0x7fff;
-    const Floats tiny = __builtin_convertvector(size, Floats) * 0x1p-24f;
-    const Words normal = (size << 13) + (112 << 23), special = (size << 13) | 0x7f800000;
-    return Floats((size < 0x400 ? Words(tiny) : size < 0x7c00 ? normal : special) |
-                  (bits & 0x8000) << 16);
-#endif
-  }
-};
-
-struct Byte {
-  using Element = std::uint8_t;
-  const float* values;
-  Floats operator()(const Element* p) const {
-    Floats x;
-    for (size_t i = 0; i < kFloats; ++i) x[i] = values[p[i]];
-    return x;
-  }
-};
-
-template <class T>
-struct Wide {
-  using Element = T;
-  Doubles operator()(const T* p) const {
-    return __builtin_convertvector((load<Vector<T, kDoubles>>(p)), Doubles);
-  }
-};
-
-template <class V>
-constexpr size_t kLanes = sizeof(V) / sizeof(V{}[0]);
-
-// Folds a vector's lanes pairwise, which is both the fastest and the most accurate order.
-template <class T, size_t N, class Op>
-T fold(Vector<T, N> x, Op op) {
-  if constexpr (N == 2) {
-    return op(x[0], x[1]);
-  } else {
-    Vector<T, N / 2> half[2];
-    __builtin_memcpy(half, &x, sizeof x);
-    return fold<T, N / 2>(op(half[0], half[1]), op);
-  }
-}
-template <class V, class Op>
-auto fold(V x, Op op) {
-  return fold<decltype(+x[0]), kLanes<V>>(x, op);
-}
-constexpr auto kAdd = [](auto a, auto b) { return a + b; };
-constexpr auto kMin = [](auto a, auto b) { return a < b ? a : b; };
-constexpr auto kMax = [](auto a, auto b) { return a > b ? a : b; };
 
 // Sums in doubles, whatever the lanes hold.
 struct ExactSums {
@@ -168,18 +53,35 @@ struct FloatSums {
 };
 
 // The common case: all values finite, of moderate size, and not crowded far from zero. Returns
-// false, with `out` unset, for any other block. `n` is a multiple of 2 * kFloats.
-template <class Sums, class Format>
+// false, with `out` unset, for any other block.
+template <class Sums>
+bool finish_plain(const Sums (&total)[2], size_t n, std::int64_t zeros, double min, double max,
+                  Moments& out) {
+  const auto& [a, b] = total;
+  const double sum = fold(a.sum() + b.sum(), kAdd), squares = fold(a.square() + b.square(), kAdd);
+  if (!(squares < Sums::kRange)) return false;
+  const double mean = min == max ? min : sum / n, m2 = min == max ? 0 : squares - sum * mean;
+  if (min != max && (squares < 1 / Sums::kRange || m2 < squares * Sums::kSpread)) return false;
+  out = {std::int64_t(n), 0, 0, zeros, min, max, mean, m2};
+  return true;
+}
+
+// The pause at the end of each block would otherwise let the hardware's prefetcher run dry.
+void prefetch(const void* p, size_t bytes) {
+  for (size_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(static_cast<const char*>(p) + kPrefetch + line);
+  }
+}
+
+// In both of these, `n` is a multiple of 2 * kFloats.
+template <class Format>
 bool plain_block(Format read, const typename Format::Element* p, size_t n, Moments& out) {
   using V = decltype(read(p));
   V low[2] = {read(p), read(p)}, high[2] = {low[0], low[0]};
   decltype(V{} == V{}) zeros[2] = {};
-  Sums total[2];
+  ExactSums total[2];
   for (size_t i = 0; i < n; i += 2 * kLanes<V>) {
-    // The pause at the end of each block would otherwise let the hardware's prefetcher run dry.
-    for (size_t line = 0; line < 2 * kLanes<V> * sizeof *p; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(p + i) + kPrefetch + line);
-    }
+    prefetch(p + i, 2 * kLanes<V> * sizeof *p);
     for (size_t j = 0; j < 2; ++j) {
       const V x = read(p + i + j * kLanes<V>);
       low[j] = kMin(low[j], x);
@@ -188,14 +90,38 @@ bool plain_block(Format read, const typename Format::Element* p, size_t n, Momen
       total[j].add(x);
     }
   }
-  const auto& [a, b] = total;
-  const double sum = fold(a.sum() + b.sum(), kAdd), squares = fold(a.square() + b.square(), kAdd);
-  if (!(squares < Sums::kRange)) return false;
   const double min = fold(kMin(low[0], low[1]), kMin), max = fold(kMax(high[0], high[1]), kMax);
-  const double mean = min == max ? min : sum / n, m2 = min == max ? 0 : squares - sum * mean;
-  if (min != max && (squares < 1 / Sums::kRange || m2 < squares * Sums::kSpread)) return false;
-  out = {std::int64_t(n), 0, 0, fold(zeros[0] + zeros[1], kAdd), min, max, mean, m2};
-  return true;
+  return finish_plain(total, n, fold(zeros[0] + zeros[1], kAdd), min, max, out);
+}
+
+// For the 16-bit floats. Their extremes and zeros are found in the bits, twice as many at a time.
+// As integers, the bits order the positive values, and order the negative ones by magnitude.
+template <class Format>
+bool plain_block_of_halves(Format read, const uint16_t* p, size_t n, Moments& out) {
+  Halves least = load<Halves>(p), most = least, zeros{};
+  SignedHalves most_signed = SignedHalves(least);
+  FloatSums total[2];
+  for (size_t i = 0; i < n; i += 2 * kFloats) {
+    prefetch(p + i, VECTOR_BYTES);
+    const Halves bits = load<Halves>(p + i);
+    least = kMin(least, bits);
+    most = kMax(most, bits);
+    most_signed = kMax(most_signed, SignedHalves(bits));
+#if VECTOR_BYTES == 64
+    const __mmask32 zero = _mm512_testn_epi16_mask(__m512i(bits), _mm512_set1_epi16(0x7fff));
+    const __m512i counts = __m512i(zeros);
+    zeros = Halves(_mm512_mask_add_epi16(counts, zero, counts, _mm512_set1_epi16(1)));
+#else
+    zeros -= Halves(bits << 1 == 0);
+#endif
+    for (int j = 0; j < 2; ++j) total[j].add(read.part(p + i, j));
+  }
+  const uint16_t smallest = fold(least, kMin), largest = fold(most, kMax);
+  const std::int16_t largest_positive = fold(most_signed, kMax);
+  uint16_t ends[kFloats] = {largest >> 15 ? largest : smallest,
+                            largest_positive >= 0 ? uint16_t(largest_positive) : smallest};
+  const Floats extremes = read(ends);
+  return finish_plain(total, n, fold(zeros, kAdd), extremes[0], extremes[1], out);
 }
 
 // Any block: skips NaN and infinities, and measures from one of its own values, rescaled by a power
@@ -275,7 +201,8 @@ uint32_t checksum_of(const Element* data, size_t begin, size_t end) {
 
 }  // namespace
 
-void SCAN(const void* data, size_t begin, size_t end, Dtype dtype, bool checksum, Moments& into) {
+void SCAN(const void* data, size_t begin, size_t end, Dtype dtype, bool checksum, Moments& into,
+          std::int64_t* cells) {
   const auto scan = [&](auto read) {
     const auto* p = static_cast<const typename decltype(read)::Element*>(data);
     [[maybe_unused]] bool exact = false;
@@ -285,13 +212,14 @@ void SCAN(const void* data, size_t begin, size_t end, Dtype dtype, bool checksum
       Moments block;
       bool done = false;
       if constexpr (sizeof *p == 2 && sizeof read(p)[0] == 4) {
-        done = whole && !exact && plain_block<FloatSums>(read, p + begin, n, block);
+        done = whole && !exact && plain_block_of_halves(read, p + begin, n, block);
         exact = !done;  // the next block is most likely like this one
       }
-      if (!done && !(whole && plain_block<ExactSums>(read, p + begin, n, block))) {
+      if (!done && !(whole && plain_block(read, p + begin, n, block))) {
         block = careful_block(read, p + begin, n);
       }
       if (checksum) block.checksum = checksum_of(p, begin, begin + n);
+      if (cells) count_block(read, p + begin, n, dtype >= kFirstInteger, block, cells);
       merge(into, block);
       begin += n;
     }

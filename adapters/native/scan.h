@@ -18,9 +18,9 @@ void merge(Moments& into, const Moments& part);
 // The value of each bit pattern of a one-byte type.
 const float* byte_values(Dtype dtype);
 
-// Adds elements [begin, end) of `data` to `into`.
+// Adds elements [begin, end) of `data` to `into`, and to a histogram's `cells` unless null.
 using Scan = void(const void* data, std::size_t begin, std::size_t end, Dtype dtype, bool checksum,
-                  Moments& into);
+                  Moments& into, std::int64_t* cells);
 Scan scan_baseline, scan_avx2, scan_avx512;
 
 }  // namespace debug_agent

@@ -6,6 +6,7 @@
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <mutex>
 #include <system_error>
 #include <thread>
 
@@ -97,6 +98,15 @@ void share(Work work, std::size_t chunks, int threads) {
   for (auto& helper : helpers) helper.join();
 }
 
+PackedCells pack(const std::int64_t* cells, Dtype dtype) {
+  PackedCells packed;
+  const int first = dtype >= kFirstInteger ? kFloatCells : 0;
+  for (int cell = 0; cell < kValueCells; ++cell) {
+    if (cells[cell]) packed.push_back(cells[cell] << kCellBits | (first + cell));
+  }
+  return packed;
+}
+
 }  // namespace
 
 void merge(Moments& into, const Moments& part) {
@@ -125,26 +135,38 @@ const float* byte_values(Dtype dtype) {
   return tables[int(dtype)].data();
 }
 
-Summary summarize(const void* data, std::size_t numel, Dtype dtype, bool checksum, int threads) {
+Summary summarize(const void* data, std::size_t numel, Dtype dtype, bool checksum, int threads,
+                  PackedCells* histogram) {
   Scan* const scan = chosen;
   Moments total;
+  std::int64_t cells[kValueCells];
+  if (histogram) std::fill_n(cells, kValueCells, 0);
   if (numel < 2 * kChunk) {
-    scan(data, 0, numel, dtype, checksum, total);
+    scan(data, 0, numel, dtype, checksum, total, histogram ? cells : nullptr);
   } else {
     std::vector<Moments> parts((numel + kChunk - 1) / kChunk);
     std::atomic<std::size_t> next{0};
+    std::mutex adding;
     const auto work = [&] {
+      std::int64_t own[kValueCells];
+      if (histogram) std::fill_n(own, kValueCells, 0);
       for (std::size_t i; (i = next++) < parts.size();) {
         Moments part;
-        scan(data, i * kChunk, std::min(numel, (i + 1) * kChunk), dtype, checksum, part);
+        const std::size_t end = std::min(numel, (i + 1) * kChunk);
+        scan(data, i * kChunk, end, dtype, checksum, part, histogram ? own : nullptr);
         parts[i] = part;
       }
+      if (!histogram) return;
+      const std::lock_guard lock(adding);
+      for (int cell = 0; cell < kValueCells; ++cell) cells[cell] += own[cell];
     };
     share(work, parts.size(), threads);
     for (const Moments& part : parts) merge(total, part);
   }
 
-  const std::uint32_t flags = Summary::kMeasured | (checksum ? Summary::kHasChecksum : 0);
+  if (histogram) *histogram = pack(cells, dtype);
+  const std::uint32_t flags = Summary::kMeasured | (checksum ? Summary::kHasChecksum : 0) |
+                              (histogram ? Summary::kHasHistogram : 0);
   Summary out{std::int64_t(numel), total.nan, total.inf, total.zeros, NAN, NAN, NAN, NAN, NAN,
               total.checksum, flags};
   if (total.finite) {

@@ -17,19 +17,20 @@ enum class Dtype : int {
 struct DtypeInfo {
   const char* name;
   std::size_t size;
+  int dlpack_code;
 };
 
 inline constexpr DtypeInfo kDtypes[] = {
-    {"float64", 8}, {"float32", 4}, {"float16", 2}, {"bfloat16", 2},
-    {"float8_e4m3fn", 1}, {"float8_e4m3fnuz", 1}, {"float8_e5m2", 1}, {"float8_e5m2fnuz", 1},
-    {"float8_e8m0fnu", 1},
-    {"int64", 8}, {"int32", 4}, {"int16", 2}, {"int8", 1},
-    {"uint64", 8}, {"uint32", 4}, {"uint16", 2}, {"uint8", 1}, {"bool", 1},
+    {"float64", 8, 2}, {"float32", 4, 2}, {"float16", 2, 2}, {"bfloat16", 2, 4},
+    {"float8_e4m3fn", 1, 10}, {"float8_e4m3fnuz", 1, 11}, {"float8_e5m2", 1, 12},
+    {"float8_e5m2fnuz", 1, 13}, {"float8_e8m0fnu", 1, 14},
+    {"int64", 8, 0}, {"int32", 4, 0}, {"int16", 2, 0}, {"int8", 1, 0},
+    {"uint64", 8, 1}, {"uint32", 4, 1}, {"uint16", 2, 1}, {"uint8", 1, 1}, {"bool", 1, 6},
 };
 
 // Goes on the wire as it is: protos/summary.py reads the same layout.
 struct Summary {
-  static constexpr std::uint32_t kMeasured = 1, kHasChecksum = 2;
+  static constexpr std::uint32_t kMeasured = 1, kHasChecksum = 2, kHasHistogram = 4;
 
   std::int64_t numel, nan, inf, zeros;
   double min, max, mean, std, l2;  // of the finite values; NaN when there are none
@@ -37,8 +38,15 @@ struct Summary {
 };
 static_assert(sizeof(Summary) == 80);
 
+// protos/histogram.py explains the cells, and how those that are not empty are packed.
+inline constexpr int kFloatCells = 512, kValues = 512, kValueCells = kValues + 2, kCellBits = 16;
+using PackedCells = std::vector<std::int64_t>;
+
+inline constexpr Dtype kFirstInteger = Dtype::i64;
+
 // Uses up to `threads` threads on a large buffer. The result does not depend on their number.
-Summary summarize(const void* data, std::size_t numel, Dtype dtype, bool checksum, int threads);
+Summary summarize(const void* data, std::size_t numel, Dtype dtype, bool checksum, int threads,
+                  PackedCells* histogram = nullptr);
 
 // The instruction sets that this processor can run, best first. The best is used by default.
 std::vector<std::string_view> instruction_sets();

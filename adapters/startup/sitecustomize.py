@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 
 
-def _run_the_one_we_hide() -> None:
+def _run_shadowed_sitecustomize() -> None:
     here = os.path.dirname(__file__)  # noqa: PTH120
     sys.path[:] = [entry for entry in sys.path if entry != here]
     spec = PathFinder.find_spec("sitecustomize")
@@ -31,6 +31,6 @@ def _attach() -> None:
 
 
 try:
-    _run_the_one_we_hide()
+    _run_shadowed_sitecustomize()
 finally:
     _attach()

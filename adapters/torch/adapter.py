@@ -1,29 +1,51 @@
 """Puts the parts of the PyTorch adapter together."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from debug_agent.adapters.core.adapter import Adapter
-from debug_agent.adapters.core.identity import Placement
-from debug_agent.adapters.core.probes import Watch
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.sdk import (
+    Adapter,
+    Later,
+    Placement,
+    Runtime,
+    Site,
+    SiteRequest,
+    Suspect,
+    Timer,
+)
 from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.attention.watcher import Attention
+from debug_agent.adapters.torch.captures import Captures
 from debug_agent.adapters.torch.compiled.support import CompileSupport
+from debug_agent.adapters.torch.fallbacks import Fallbacks
+from debug_agent.adapters.torch.fast_paths import keep_fast_paths
+from debug_agent.adapters.torch.forensics import Forensics
+from debug_agent.adapters.torch.late import updates_so_far
 from debug_agent.adapters.torch.measure import Measurer
 from debug_agent.adapters.torch.models import Models
+from debug_agent.adapters.torch.module_hooks import ModuleHooks
+from debug_agent.adapters.torch.native._visits import Visits
 from debug_agent.adapters.torch.ops import Ops
 from debug_agent.adapters.torch.optimizers import Optimizers
 from debug_agent.adapters.torch.outermost import Outermost
 from debug_agent.adapters.torch.parameters import Parameters
-from debug_agent.adapters.torch.taps import Tap
+from debug_agent.adapters.torch.ranges import Ranges
+from debug_agent.adapters.torch.scalers import Scalers
+from debug_agent.adapters.torch.stacks.libraries import follow_libraries
+from debug_agent.adapters.torch.stacks.stack import Stack
+from debug_agent.adapters.torch.suspects import causes
 from debug_agent.adapters.torch.tensors import can_copy
-from debug_agent.adapters.torch.visits import Range, Visits
+from debug_agent.adapters.torch.ties import Ties
+from debug_agent.adapters.torch.unclipped import Unclipped
+from debug_agent.adapters.torch.unit_peaks import UnitPeaks
+from debug_agent.protos.diagnosis.replay import Replay
 
 
 class TorchAdapter(Adapter):
@@ -31,66 +53,119 @@ class TorchAdapter(Adapter):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self.measurer = Measurer(runtime)
+        guard, steps = runtime.guard, runtime.steps
+        sites, recorder = runtime.sites, runtime.recorder
+        compat.check()
+        on_undo = runtime.frameworks.patches.on_undo
         self.first_run_listeners: list[Callable[[nn.Module], None]] = []
-        self._visits = Visits(runtime, self.measurer)
-        self._ops = Ops(runtime, self._visits)
-        self._models = Models(runtime, lambda site: Tap(site, runtime, self._visits, self._ops))
-        self._parameters = Parameters(runtime, self._models, self.measurer)
-        self._optimizers = Optimizers(runtime, self._parameters)
-        self._outermost = Outermost(runtime, self._models, self._first_run)
-        self.compiled = CompileSupport(
-            runtime, self._models, self._visits, self.measurer, self._outermost
+        self.measurer = measurer = Measurer(runtime)
+        self._fallbacks = Fallbacks(guard, runtime.tensors, measurer)
+        reader = measurer.native if measurer.reads_host else None
+        self._visits = visits = Visits(self._fallbacks, compat.FOR_NATIVE_CODE, reader, recorder)
+        self._ranges = ranges = Ranges(recorder, runtime.frameworks)
+        self._attention = Attention(visits)
+        self._ops = ops = Ops(guard, sites, visits, ranges, self._attention)
+        self.peaks = peaks = UnitPeaks(visits, measurer)
+        new_hooks = partial(ModuleHooks, guard, visits, ranges, ops, peaks)
+        self._models = models = Models(sites, new_hooks)
+        peaks.around = models.around
+        on_undo(models.close)
+        keep_fast_paths(runtime.frameworks.patches, guard, models.site_of)
+        ties = Ties()
+        self._parameters = Parameters(
+            sites, runtime.tensors, models, ties, visits, measurer.rings.together
         )
+        measurer.causes_of = partial(causes, visits, self._parameters.weights_of)
+        self._forensics = forensics = Forensics(runtime, models, measurer, visits, self._parameters)
+        on_undo(forensics.close)
+        self._unclipped = unclipped = Unclipped(runtime, self._parameters, models, ties)
+        notes, on_skip = runtime.notes, self._parameters.record_buffers
+        scalers = Scalers(
+            guard, steps, recorder, notes, runtime.frameworks, forensics.losses, unclipped, on_skip
+        )
+        self._optimizers = Optimizers(
+            guard, steps, notes, self._parameters, unclipped, scalers, forensics
+        )
+        forensics.loop.found_optimizers = self._optimizers.living
+        on_undo(self._optimizers.close)
+        self._outermost = Outermost(guard, steps, recorder, models, self._first_run, forensics)
+        on_undo(self._outermost.close)
+        forensics.loop.is_in_model = self._outermost.is_running
+        self.compiled = CompileSupport(runtime, models, visits, ranges, self._outermost)
+        ranges.start_timer = self.start_timer
+        self._captures = Captures(
+            runtime,
+            measurer,
+            models,
+            self._optimizers,
+            self._outermost.is_running,
+            is_in_compiled_graph,
+        )
+        muted = forensics.replays.muted
+        self._stack = Stack(runtime, models, ties, self._optimizers, unclipped, measurer, muted)
+        follow_libraries(self._stack)
 
     def adopt(self, model: object, name: str) -> bool:
         if isinstance(model, nn.Module):
             self._models.adopt(model, name)
         return isinstance(model, nn.Module)
 
+    def join_late(self) -> int | None:
+        return updates_so_far(self._stack.remark)
+
     def inspect(self, value: Any, site: Site, extras: tuple[Any, ...]) -> Any:
-        if (watch := site.watch) is not None and not compat.is_jit_tracing():
-            phase, call = self._visits.number(site)
-            if watch.trace or watch.name:
-                Range(self.runtime, site, watch, phase).close()
-            self._visits.outputs(site, watch, phase, call, value, extras)
+        request = site.request
+        if request and not compat.is_jit_tracing() and (visit := self._visits.begin(site)):
+            if request.trace or request.name:
+                self._ranges.open(site, request, visit.phase).close()
+            self._visits.outputs(visit, value, extras)
+            self.peaks.record(site, value)
         return value
 
-    @contextmanager
-    def scope(self, site: Site) -> Iterator[None]:
-        if site.standing_ops and not self._models.scopes_track_ops:
+    def scope(self, site: Site) -> ExitStack:
+        if site.coverage.ops_may_activate and not self._models.scopes_track_ops:
             self._models.scopes_track_ops = True
-            self._models.fit_taps()
-        opened = None
-        if site.watch is not None and site.watch.name:  # the core records the span
-            opened = Range(self.runtime, site, Watch({}, (), site.watch.name), "forward")
-        enclosure = self._ops.push(site)
-        yield
-        if enclosure is not None:
-            self._ops.pop(enclosure)
-        if opened is not None:
-            opened.close()
+            self._models.fit_hooks()
+        named = SiteRequest({}, (), site.request.name if site.request else ())
+        opened = self._ranges.open(site, named, "forward")  # the core records the span
+        if (enclosure := self._ops.push(site)) is not None:
+            opened.callback(self._ops.pop, enclosure)
+        return opened
 
-    def fetch(self, tensor: Any, deliver: Callable[[NDArray[Any]], None]) -> None:
-        def lost(_reason: str) -> None:
-            self.runtime.recorder.outbox.lose("notes")
+    def start_timer(self, site: Site) -> Timer | None:
+        if self.measurer.streams.in_use() is None:
+            return None
+        module = self._models.module_at(site.enclosing or site)
+        weight = None if module is None else next(module.parameters(), None)
+        if weight is not None and not self.measurer.rings.may_serve(weight.device):
+            return None
+        return self.measurer.timers.start()
 
-        if can_copy(tensor):
-            self.measurer.fetch([tensor], lambda arrays: deliver(arrays[0]), lost)
-        else:
-            lost("")
+    def fetch_later(self, tensor: Any) -> Later[NDArray[Any]]:
+        if not can_copy(tensor):
+            return lambda _deliver, lost: lost("it is not a dense array of numbers")
+        return lambda deliver, lost: self.measurer.fetch([tensor], lambda a: deliver(a[0]), lost)
+
+    def replay(self, suspect: Suspect) -> Replay:
+        return self._forensics.replays.after_update(suspect)
 
     def rebind(self) -> None:
         self._models.scopes_track_ops = False
-        self._models.fit_taps()
+        self._models.fit_hooks()
         self.compiled.rebind()
 
     def begin_step(self) -> None:
         self._models.refresh()
-        self._parameters.weigh(self._optimizers.living())
+        self._parameters.record_weights(self._optimizers.living())
 
     def end_step(self) -> None:
+        self.measurer.in_flight.give_up()
+        self._unclipped.end_step(self._optimizers.living)
+        self._attention.end_step()
+        self._ops.end_step()
+        self._forensics.end_step()
         self._visits.end_step()
+        self._fallbacks.end_step()
         self._parameters.end_step()
         self._optimizers.forget_interrupted_steps()
         self._outermost.rearm()
@@ -100,8 +175,12 @@ class TorchAdapter(Adapter):
     def flush(self) -> None:
         self.measurer.send()
 
+    def finish(self) -> None:
+        self._captures.shut_gates()
+
     def remarks(self) -> list[str]:
-        return self.compiled.remarks()
+        parts = self.compiled, self.measurer.rings, self._captures, self._optimizers
+        return [*(remark for part in parts for remark in part.remarks()), *self._stack.remarks]
 
     def placement(self) -> Placement | None:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -113,20 +192,27 @@ class TorchAdapter(Adapter):
 
     def close(self) -> None:
         self.compiled.close()
-        self._outermost.close()
-        self._optimizers.close()
-        self._models.close()
-        self._parameters.end_step()
-        self._visits.end_step()
+        self._parameters.remove_hooks()
+        self.measurer.in_flight.give_up()
+        self._visits.close()
+        self._fallbacks.end_step()
+        # Breaks a reference cycle through native code, which gc cannot see.
+        self.measurer.causes_of = lambda seen: ()
         self._ops.pop()
 
     def _first_run(self, model: nn.Module) -> None:
         self._optimizers.search(model)
         for listener in self.first_run_listeners:
             listener(model)
-        if self.runtime.in_step:  # found after the step's other weights were measured
-            self._parameters.weigh(self._optimizers.living())
+        if self.runtime.steps.in_step:  # found after the step's other weights were measured
+            self._parameters.record_weights(self._optimizers.living())
 
 
 def _agree(name: str) -> str:
+    """Proposes a run name, and returns the first that any rank has proposed."""
     return str(compat.default_store().compare_set("debug_agent/run", "", name).decode())
+
+
+def is_in_compiled_graph() -> bool:
+    ops = sys.modules.get("debug_agent.adapters.torch.compiled.ops")
+    return ops is not None and ops.call_in_backward() is not None

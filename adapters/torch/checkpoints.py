@@ -1,9 +1,9 @@
-"""Tells which call of a site an activation checkpoint is running again."""
+"""Matches a call that activation checkpointing recomputes to the original forward call."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.sdk import Site
 from debug_agent.adapters.torch import compat
 
 MAX_REMEMBERED = 1000
@@ -13,11 +13,11 @@ class _Call(NamedTuple):
     number: int
     segment: int
     node: int
-    """Autograd's count of nodes at the time."""
+    """Autograd's sequence number at the time of the call."""
 
 
 class Checkpoints:
-    """Segments are run again in reverse order, but the calls within one in their first order."""
+    """Segments are recomputed in reverse order, but the calls within a segment in forward order."""
 
     def __init__(self) -> None:
         self._calls: defaultdict[Site, list[_Call]] = defaultdict(list)
@@ -28,7 +28,7 @@ class Checkpoints:
             self._calls[site].append(_Call(number, segment, compat.sequence_number()))
 
     def repeated_call(self, site: Site) -> int | None:
-        """The backward node that asks for a segment was made in it, or just before it began."""
+        """The original call's number. The running node was made in its segment, or just before."""
         made, calls = compat.running_node_number(), self._calls.get(site)
         if made is None or not calls:
             return None

@@ -1,24 +1,29 @@
 """Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _DisableFuncTorch, _functorch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_map_only
 
 __all__ = ["FakeTensor", "TorchDispatchMode"]
 
+T = TypeVar("T")
+
+global_hooks: dict[int, Callable[..., Any]] = _module._global_forward_hooks
 global_pre_hooks: dict[int, Callable[..., Any]] = _module._global_forward_pre_hooks
 sequence_number = torch._C._autograd._get_sequence_nr
 is_transformed = _functorch.is_functorch_wrapped_tensor
+_is_batched_gradient = _functorch.is_legacy_batchedtensor  # as in `jacobian(vectorize=True)`
 _graph_task = torch._C._current_graph_task_id
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
@@ -29,8 +34,16 @@ _tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 DYNAMO = "torch._dynamo"
 EXPORT = "torch.export._trace"
 
+FLASH_ATTENTION = "aten._scaled_dot_product_flash_attention"
+"""Unlike the other kernels, it aligns a causal mask with the last key."""
+FUSED_MULTIHEAD = "aten._native_multi_head_attention"
+KEY_PADDING_MASK = 1
+"""Its `mask_type` for a mask of [batch, keys]."""
+
 _COMPILERS = ("torch._dynamo.", "torch._functorch._aot_autograd.")
-_WRAPPED_NAMES = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_TRANSPARENT_NAMES = ("_orig_mod", "_forward_module")  # torch.compile's and Lightning Fabric's
+_WRAPPED_NAMES = (*_TRANSPARENT_NAMES, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_wrappers: set[type] = {nn.parallel.DistributedDataParallel, nn.DataParallel}
 
 
 def in_backward() -> bool:
@@ -41,18 +54,80 @@ def is_jit_tracing() -> bool:
     return _tracing_state() is not None
 
 
+_fx_flag_of_thread: Callable[[], bool] | None = vars(_symbolic_trace).get("_get_is_fx_tracing")
+"""Newer releases, such as 2.16, keep the flag for each thread."""
+
+
+def is_fx_tracing() -> bool:
+    """Under `symbolic_trace` or `make_fx`, which would put any op of ours into the graph."""
+    return _fx_flag_of_thread() if _fx_flag_of_thread else _symbolic_trace._is_fx_tracing_flag
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def running_node_number() -> int | None:
     """The `sequence_number` at which the running backward node was made."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
+def node_number(node: Any) -> int:
+    """The `sequence_number` at which an autograd node was made."""
+    return int(node._sequence_nr())
+
+
+TELLS_SAVED_HOOKS = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+"""Whether a saved tensor says if reading it would run a hook. On torch 2.9 it does not."""
+
+
+def is_saving_with_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def saved_hooks_remover() -> tuple[object, str]:
+    """The function that every `saved_tensors_hooks` block calls as it ends."""
+    return torch._C._autograd, "_pop_saved_tensors_default_hooks"
+
+
+def has_saved_hooks(node: Any) -> bool:
+    """Needs `TELLS_SAVED_HOOKS`."""
+    raw = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    every = (x for held in raw for x in (held if isinstance(held, tuple) else [held]))
+    return any(saved.unpack_hook is not None for saved in every)
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """What an autograd node has kept for the backward pass, by the names in its op's schema."""
+    names = [name.removeprefix("_saved_") for name in dir(node) if name.startswith("_saved_")]
+    saved = {name: getattr(node, f"_saved_{name}") for name in names}
+    # Negative integers come back unsigned.
+    return {key: x - 2**64 if type(x) is int and x >= 2**63 else x for key, x in saved.items()}
+
+
+def is_in_custom_function() -> bool:
+    """Unlike `no_grad`, the forward of an autograd.Function also turns off forward-mode AD."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def checkpoint_segment() -> int | None:
-    """Tells one running checkpoint from another; None outside. A reentrant one gives 0."""
+    """An id of the running activation checkpoint: 0 if it is reentrant, None outside any."""
     if not torch.is_grad_enabled():
         return 0
     hooks = _saved_tensor_hooks(True)
     return None if hooks is None else id(hooks[0])
+
+
+@contextmanager
+def grad_mode(enabled: bool) -> Iterator[None]:
+    """Unlike `no_grad`, it restores the mode even if a signal handler raises as it is entered."""
+    before = torch.is_grad_enabled()
+    try:
+        torch._C._set_grad_enabled(enabled)
+        yield
+    finally:
+        torch._C._set_grad_enabled(before)
 
 
 @contextmanager
@@ -62,9 +137,22 @@ def unobserved() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         _DisableFuncTorch(),
-        torch.no_grad(),
+        grad_mode(False),
     ):
         yield
+
+
+def undispatched() -> Any:
+    """A context in which no dispatch mode sees our ops."""
+    return torch._C._DisableTorchDispatch()
+
+
+def innermost_mode() -> object:
+    return _get_current_dispatch_mode()
+
+
+def without_autocast() -> Any:
+    return torch._C._DisableAutocast()
 
 
 def untransformed(tensor: Tensor) -> Tensor:
@@ -74,31 +162,65 @@ def untransformed(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
+    """A copy of the containers in `value`, around the results."""
+    mapped: T = tree_map_only(Tensor, function, value)
+    return mapped
+
+
 def is_wrapper_subclass(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    """Whether the tensor only stands for others, and has no memory of its own to read."""
+    is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_subclass or _is_batched_gradient(tensor)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether the tensor is wrapped by a `torch.func` transform, or by autograd's own vmap."""
+    return bool(is_transformed(tensor) or _is_batched_gradient(tensor))
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+class _HookTable(dict[int, Any]):
+    """In place of an OrderedDict, which is slow to make. Handles refer to it weakly."""
+
+    __slots__ = ("__weakref__",)
+
+
 def hook_gradient(tensor: Tensor, hook: Callable[[Tensor | None], None]) -> None:
-    """`register_hook` on a tensor that is no leaf, less the handle, which is most of its cost."""
+    """`register_hook` for a non-leaf tensor, without the handle, which is most of its cost."""
     if type(tensor) is not Tensor or tensor._backward_hooks is not None:
         tensor.register_hook(hook)
         return
-    tensor._backward_hooks = OrderedDict({-1: hook})  # handles count from 0
+    tensor._backward_hooks = table = _HookTable()
+    table[-1] = hook  # handles count from 0
     tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+
+
+FOR_NATIVE_CODE = SimpleNamespace(
+    Tensor=Tensor,
+    Parameter=nn.Parameter,
+    graph_task=_graph_task,
+    tracing_state=_tracing_state,
+    is_grad_enabled=torch.is_grad_enabled,
+    saved_tensor_hooks=_saved_tensor_hooks,
+    # DLPack's C interface itself refuses a batched gradient, which spares a Python call.
+    is_transformed=is_transformed if hasattr(Tensor, "__dlpack_c_exchange_api__") else is_wrapped,
+    hook_gradient=hook_gradient,
+)
+"""native/visits.h also reads a tensor's `_backward_hooks`, `_base` and `_version`."""
 
 
 def change_detector(tensor: Tensor) -> Callable[[], bool]:
     """Tells later whether `tensor` was written to, without keeping its memory alive."""
     # Not `unobserved`: this runs for the output of every Linear, with cold caches.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), _DisableFuncTorch():
-        twin = tensor.detach()  # shares the version counter, which setting `data` leaves in place
-        twin.data = tensor.new_empty(0)
-    version = twin._version
-    return lambda: twin._version != version
+        alias = tensor.detach()  # shares the version counter, which setting `data` leaves in place
+        alias.data = tensor.new_empty(0)
+    version = alias._version
+    return lambda: alias._version != version
 
 
 def version_of(tensor: Tensor) -> int:
@@ -106,15 +228,70 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def add_wrapper(cls: type) -> None:
+    """Says that a library's class only wraps the model in its attribute `module`."""
+    _wrappers.add(cls)
+
+
 def unwrap(module: nn.Module) -> nn.Module:
-    """The module inside DDP, FSDP, `torch.compile` and checkpoint wrappers."""
+    """The module inside DDP, FSDP, `torch.compile`, checkpoint and libraries' wrappers."""
     while True:
         inner = module._modules
-        parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        parallel = "module" in inner and not _wrappers.isdisjoint(type(module).__mro__)
         name = "module" if parallel else next((n for n in _WRAPPED_NAMES if n in inner), None)
         if name is None or (wrapped := inner[name]) is None:
             return module
         module = wrapped
+
+
+def is_replicated(module: nn.Module, stages: int = 1) -> bool:
+    """Whether DDP, perhaps inside other wrappers, averages all gradients over all the ranks that
+    have the module. A pipeline divides the ranks between its `stages`."""
+    while not isinstance(module, nn.parallel.DistributedDataParallel):
+        found = (module._modules[name] for name in _TRANSPARENT_NAMES if name in module._modules)
+        if (inner := next(found, None)) is None:
+            return False
+        module = inner
+    is_local = any("localSGD" in repr(hook) for hook, _ in module._comm_hooks)
+    is_whole = module.process_group.size() * stages == torch.distributed.get_world_size()
+    return is_whole and not is_local and not module.parameters_to_ignore
+
+
+def is_partitioned(weight: Tensor) -> bool:
+    """Whether ZeRO 3 has emptied the parameter, as it does outside its module's call."""
+    return not weight.numel() and hasattr(weight, "ds_tensor")
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+
+
+def forget_compiled(module: nn.Module) -> None:
+    """Undoes `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, it lists a child under each name that it has."""
+    return module._modules
+
+
+def submodule(module: nn.Module, path: str) -> nn.Module:
+    """`get_submodule`, which TorchScript modules refuse."""
+    for name in filter(None, path.split(".")):
+        module = module._modules[name]  # type: ignore[assignment]
+    return module
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters, by name. TorchScript does not keep them in a dictionary."""
+    own: Any = module._parameters
+    return own if isinstance(own, dict) else dict(own.items())
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    own: Any = module._buffers
+    return own if isinstance(own, dict) else dict(own.items())
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -141,6 +318,30 @@ def op_name(op: Any) -> str:
     return str(op._schema.name).replace("::", ".")
 
 
+def arguments_of(op: Any) -> list[Any]:
+    """The arguments that an overload's schema declares."""
+    return list(op._schema.arguments)
+
+
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An overload's given arguments, by name. A dispatch mode is not shown the defaults."""
+    return dict(zip((argument.name for argument in arguments_of(op)), args, strict=False)) | kwargs
+
+
+def gradient_grouper() -> tuple[object, str]:
+    """What each clipping function of `torch.nn.utils` calls with `[gradients]` before it writes.
+    They look it up as they run, so it does not matter how the program has imported them."""
+    return nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
+
+
+def is_about_to_clip() -> bool:
+    """For our wrapper of `gradient_grouper`, which `get_total_norm` calls too."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals is not vars(nn.utils.clip_grad):
+        frame = frame.f_back
+    return frame is not None and "clip" in frame.f_code.co_name
+
+
 def scale_of(scaler: torch.amp.GradScaler) -> Tensor | None:
     """Unlike `get_scale`, it does not wait for the device."""
     return scaler._get_scale_async()
@@ -165,12 +366,30 @@ def frame_converter() -> tuple[object, str]:
     return sys.modules[f"{DYNAMO}.convert_frame"].CatchErrorsWrapper, "__call__"
 
 
+def offered_code(_converter: object, frame: Any, *_args: object, **_kwargs: object) -> CodeType:
+    """The code of the frame, from the arguments of `frame_converter`."""
+    code: CodeType = frame.f_code
+    return code
+
+
+def global_hook_check() -> tuple[object, str]:
+    """The function by which a compiled module decides to warn that there are global hooks."""
+    return _module, "_has_any_global_hook"
+
+
+def other_global_hooks() -> bool:
+    """Whether there is any global hook but a forward pre-hook."""
+    return bool(
+        global_hooks or _module._global_backward_hooks or _module._global_backward_pre_hooks
+    )
+
+
 def has_compiled() -> bool:
     return bool(sys.modules[f"{DYNAMO}.convert_frame"].output_codes.seen)
 
 
 def leave_to_python(*, with_callees: bool) -> Any:
-    """The answer of `frame_converter` by which Dynamo never compiles a function."""
+    """What `frame_converter` returns to make Dynamo never compile a function."""
     types = sys.modules[f"{DYNAMO}.types"]
     skip = types.FrameAction.SKIP
     strategy = types.FrameExecStrategy(skip, skip if with_callees else types.FrameAction.DEFAULT)
@@ -187,3 +406,19 @@ def is_compilers_own(module: nn.Module) -> bool:
     while frame is not None and not frame.f_globals.get("__name__", "").startswith(_COMPILERS):
         frame = frame.f_back
     return frame is not None
+
+
+def check() -> None:
+    """Tries the APIs that native or unguarded code calls, so that a change raises at attach."""
+    for query in (in_backward, is_jit_tracing, is_fx_tracing, sequence_number, running_node_number):
+        query()
+    _saved_tensor_hooks(True)
+    is_in_custom_function()
+    with torch.inference_mode(False), unobserved():
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        with torch.enable_grad():
+            view = leaf.view(0)
+        hook_gradient(view, print)
+        for read in (is_wrapped, base_of, version_of):
+            read(view)
+        view.grad_fn._sequence_nr()  # type: ignore[union-attr]

@@ -1,4 +1,4 @@
-"""Module hooks that stay out of copies, pickles, TorchScript and Dynamo's sight."""
+"""Module hooks that are invisible to copies, pickles, TorchScript and Dynamo."""
 
 import weakref
 from collections import OrderedDict
@@ -16,20 +16,24 @@ _OURS = "_debug_agent_ids"
 
 
 class Hook:
-    """A forward hook, or pre-hook, that is given keyword arguments.
+    """A forward hook, or a pre-hook that is given keyword arguments.
 
     The user's own handles point at the module's hook dictionaries, so those cannot be swapped for
     a filtering subclass. But they are OrderedDicts, which take attributes, and `pickle` and `copy`
     look `__reduce_ex__` up on the instance. TorchScript reads them by `values`; calls, by `items`.
     """
 
-    def __init__(self, module: nn.Module, function: Callable[..., Any], *, before: bool) -> None:
+    def __init__(
+        self, module: nn.Module, function: Callable[..., Any], *, before: bool, always: bool = True
+    ) -> None:
+        """`always` has a forward hook called even if the module raises."""
+        tables = compat.hook_tables(module)  # first, so that a failure leaves no hook behind
         self._handle: RemovableHandle = (
             module.register_forward_pre_hook(function, with_kwargs=True)
             if before
-            else module.register_forward_hook(function, with_kwargs=True, always_call=True)
+            else module.register_forward_hook(function, always_call=always)
         )
-        self._tables = [weakref.ref(t) for t in compat.hook_tables(module) if self._handle.id in t]
+        self._tables = [weakref.ref(t) for t in tables if self._handle.id in t]
         for reference in self._tables:
             attributes = vars(reference())
             if _OURS not in attributes:
@@ -49,11 +53,11 @@ class Hook:
         self._tables = []
 
 
-class Hiding:
-    """Takes our hooks away while Dynamo traces, or it would guard on them and recompile.
+class HookHider:
+    """Removes our hooks while Dynamo traces, or Dynamo would guard on them and recompile.
 
-    Dynamo does not guard on an empty table. It does on one that holds the user's hooks, so there
-    ours must stay where it can see them.
+    Dynamo does not guard on an empty hook dictionary. It does guard on a dictionary that holds the
+    user's hooks, so our hooks must stay in such a dictionary.
     """
 
     def __init__(self, modules: Callable[[], list[nn.Module]]) -> None:
@@ -77,7 +81,7 @@ class Hiding:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For adding and removing hooks in the meantime."""
+        """Puts the hidden hooks back for a while, so that hooks can be added and removed."""
         self._put_back()
         try:
             yield
@@ -89,9 +93,8 @@ class Hiding:
         self.hides_global_hook = has_only_ours(compat.global_pre_hooks)
         tables = [compat.global_pre_hooks] if self.hides_global_hook else []
         for module in self._modules() if self._on_modules else ():
-            own = compat.hook_tables(module)
-            if all(key in getattr(table, _OURS, ()) for table in own for key in table):
-                tables += own
+            if not has_user_hooks(module):
+                tables += compat.hook_tables(module)
         for table in filter(None, tables):
             self._hidden.append((table, dict(table.items())))
             table.clear()
@@ -103,19 +106,31 @@ class Hiding:
             table.update(hooks)
 
 
+def runs_only_our_hooks(module: nn.Module | None) -> bool:
+    """Whether a call of the module runs nothing but its class's `forward` and hooks of ours."""
+    if module is None or "forward" in vars(module) or compat.global_hooks:
+        return False
+    own = all(len(t) == len(getattr(t, _OURS, ())) for t in compat.hook_tables(module))
+    return own and has_only_ours(compat.global_pre_hooks)
+
+
+def has_user_hooks(module: nn.Module) -> bool:
+    return any(table.keys() - getattr(table, _OURS, ()) for table in compat.hook_tables(module))
+
+
 def has_only_ours(global_hooks: dict[int, Any]) -> bool:
     ours = f"{__package__}."
     return all(str(getattr(h, "__module__", "")).startswith(ours) for h in global_hooks.values())
 
 
-def _theirs(reference: Callable[[], Any]) -> list[tuple[int, Any]]:
+def _user_hooks(reference: Callable[[], Any]) -> list[tuple[int, Any]]:
     table = reference()
     return [item for item in table.items() if item[0] not in getattr(table, _OURS)]
 
 
 def _reduce(reference: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
-    return OrderedDict, (), None, None, iter(_theirs(reference))
+    return OrderedDict, (), None, None, iter(_user_hooks(reference))
 
 
 def _values(reference: Callable[[], Any]) -> list[Any]:
-    return [hook for _, hook in _theirs(reference)]
+    return [hook for _, hook in _user_hooks(reference)]

@@ -1,6 +1,5 @@
 """Follows GradScaler, which offers no hook: a step that it skips still counts, and is no fault."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,55 +7,102 @@ from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from debug_agent.adapters.core.notes import store_note
-from debug_agent.adapters.core.recorder import Stamp
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Frameworks, Guard, Notes, Recorder, Stamp, Steps
 from debug_agent.adapters.torch import compat
-from debug_agent.protos.faults import GRAD_SCALE
+from debug_agent.adapters.torch.losses import Losses
+from debug_agent.adapters.torch.unclipped import Unclipped
+from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, SKIP_IS_REPORTED
 
 
 class Scalers:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        guard: Guard,
+        steps: Steps,
+        recorder: Recorder,
+        notes: Notes,
+        frameworks: Frameworks,
+        losses: Losses,
+        unclipped: Unclipped,
+        on_skip: Callable[[], None],
+    ) -> None:
+        self._unclipped = unclipped
+        self._losses = losses
+        self._on_skip = on_skip
+        self._guard = guard
+        self._steps = steps
+        self._recorder = recorder
+        self._notes = notes
+        self._frameworks = frameworks
         self._stepped = False
-        self._original: Callable[..., Any] = GradScaler.step
-
-        @functools.wraps(self._original)
-        def step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or runtime.closed or not scaler.is_enabled():
-                return self._original(scaler, optimizer, *args, **kwargs)
-            self._before(scaler)
-            result = self._original(scaler, optimizer, *args, **kwargs)
-            self._after(optimizer)
-            return result
-
-        self._step: object = step
-        GradScaler.step = step  # type: ignore[method-assign, assignment]
+        self.is_in_update = False
+        """Whether a library's update is running, which ends the step itself."""
+        frameworks.patches.wrap(GradScaler, "step", self._step)
+        frameworks.patches.wrap(GradScaler, "scale", self._scale)
 
     def optimizer_called(self, optimizer: Optimizer) -> None:
         """A fused optimizer is always called, and is told on the device whether to do nothing."""
         self._stepped = True
         found = getattr(optimizer, "found_inf", None)
-        if found is not None and (owner := self._runtime.frameworks.owner(found)):
-            stamp = self._runtime.recorder.stamp()
-            owner[1].fetch(found, lambda array: self._skipped(stamp) if array.any() else None)
+        if found is not None and self._steps.script:
+            self._steps.script.after_each_run(self._check, found)
+        elif found is not None:
+            self._check(found)
 
-    def close(self) -> None:
-        if GradScaler.step is self._step:  # else another wrapper is on top, and ours goes idle
-            GradScaler.step = self._original  # type: ignore[method-assign]
+    def scaled_by_library(self, scale: object) -> None:
+        """A library has scaled this step's loss, and will say if it skips the update."""
+        notes = self._recorder.readings.notes
+        if GRAD_SCALE not in notes:  # it may have shown in the loss
+            self._notes.store(GRAD_SCALE, scale)
+        notes[SKIP_IS_REPORTED] = 1
 
-    def _before(self, scaler: GradScaler) -> None:
-        with self._runtime.guard:
+    def skipped_by_library(self) -> None:
+        self._skipped(self._recorder.stamp(), "The loss scaler")
+        self._on_skip()
+
+    def _check(self, found: object) -> None:
+        if owner := self._frameworks.owner(found):
+            stamp = self._recorder.stamp()
+            owner[1].fetch_later(found)(
+                lambda array: self._skipped(stamp) if array.any() else None,
+                lambda _reason: self._recorder.lose("events"),
+            )
+
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        result = scale(scaler, outputs)
+        if not is_compiling() and scaler.is_enabled() and not self._steps.script:
+            with self._guard:
+                self._losses.scaled(outputs, result)
+                self._unclipped.loss_scaled(compat.scale_of(scaler))
+                # The step's own note comes only with the update.
+                notes = self._recorder.readings.notes
+                notes[SKIP_IS_REPORTED], notes[GRAD_SCALE] = 1, notes.get(GRAD_SCALE, 1)
+        return result
+
+    def _step(
+        self,
+        step: Callable[..., Any],
+        scaler: GradScaler,
+        optimizer: Optimizer,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if is_compiling() or not scaler.is_enabled():
+            return step(scaler, optimizer, *args, **kwargs)
+        with self._guard:
             self._stepped = False
-            self._runtime.begin_step()
-            store_note(self._runtime, GRAD_SCALE, compat.scale_of(scaler))
-
-    def _after(self, optimizer: Optimizer) -> None:
-        with self._runtime.guard:
+            self._steps.begin()
+            self._notes.store(GRAD_SCALE, compat.scale_of(scaler))
+        result = step(scaler, optimizer, *args, **kwargs)
+        with self._guard:
             if not self._stepped:
-                self._skipped(self._runtime.recorder.stamp())
-                self._runtime.signal("optimizer", optimizer)
+                self._skipped(self._recorder.stamp())
+                self._unclipped.before_update(optimizer)
+                self._on_skip()
+                if not self.is_in_update:
+                    self._steps.signal("optimizer", optimizer)
+        return result
 
-    def _skipped(self, stamp: Stamp) -> None:
-        message = "GradScaler found a gradient that is not finite, and skipped the step"
-        self._runtime.recorder.event("skipped", message, cause="GradScaler", stamp=stamp)
+    def _skipped(self, stamp: Stamp, scaler: str = "GradScaler") -> None:
+        message = f"{scaler} found a gradient that is not finite, and skipped the step"
+        self._recorder.event("skipped", message, cause=scaler.removeprefix("The "), stamp=stamp)

@@ -1,5 +1,6 @@
 """Reads host tensors: statistics by the kernel, and copies as NumPy arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from debug_agent.adapters.native import DTYPES, summarize
+from debug_agent.adapters.sdk import DTYPES, summarize
 from debug_agent.adapters.torch import compat
 from debug_agent.protos.dtypes import numpy_dtype
 
@@ -22,7 +23,7 @@ COPYABLE = frozenset({*KERNEL_CODES, torch.complex64, torch.complex128})
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:
     if not tensor.is_nested:
-        return tensor.shape
+        return tuple(tensor.shape)
     return (tensor.size(0), *[-1] * (tensor.dim() - 1))
 
 
@@ -30,21 +31,17 @@ def has_values(tensor: Tensor) -> bool:
     """Whether a plain tensor is a dense array with memory behind it."""
     if tensor.layout is not torch.strided or tensor.is_nested:
         return False
-    if not tensor.is_cpu:
+    if not (tensor.is_cpu or tensor.is_cuda):
         return not tensor.is_meta
     # FSDP frees a parameter's storage and keeps its shape.
     return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
-def is_ordinary(tensor: Tensor) -> bool:
-    """Whether it is on the host, and in no way special: the kernel can read it."""
-    return (
-        type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.dtype in KERNEL_CODES
-        and not compat.is_transformed(tensor)
-        and has_values(tensor)
-    )
+def locate(tensor: Tensor, in_order: bool) -> tuple[int, int, Sequence[int]] | None:
+    """For `HostReader`, on a PyTorch whose tensors do not offer DLPack's C interface."""
+    if tensor.dtype in KERNEL_CODES and has_values(tensor) and tensor.is_contiguous():
+        return tensor.data_ptr(), KERNEL_CODES[tensor.dtype], tuple(tensor.shape)
+    return None
 
 
 def can_copy(value: object) -> bool:
@@ -57,7 +54,7 @@ def can_copy(value: object) -> bool:
     )
 
 
-def summarize_host(tensor: Tensor, checksum: bool) -> bytes:
+def summarize_host(tensor: Tensor, checksum: bool, histogram: bool = False) -> bytes:
     if not tensor.is_contiguous() or tensor.is_neg():
         with compat.unobserved():
             if not checksum:
@@ -67,7 +64,7 @@ def summarize_host(tensor: Tensor, checksum: bool) -> bytes:
                 )
             tensor = tensor.resolve_neg().contiguous()
     code, threads = KERNEL_CODES[tensor.dtype], torch.get_num_threads()
-    return summarize(tensor.data_ptr(), tensor.numel(), code, checksum, threads)
+    return summarize(tensor.data_ptr(), tensor.numel(), code, checksum, threads, histogram)
 
 
 def dense_copy(tensor: Tensor, device: torch.device | str) -> Tensor:

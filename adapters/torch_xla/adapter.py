@@ -8,52 +8,66 @@ from functools import partial
 from torch import Tensor, nn
 from torch_xla import runtime as xla_runtime
 
-from debug_agent.adapters.core.adapter import Adapter
-from debug_agent.adapters.core.identity import Placement
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.sdk import Adapter, Placement, Runtime, Site
 from debug_agent.adapters.torch.adapter import TorchAdapter
 from debug_agent.adapters.torch_xla import causes, compat, spmd
 from debug_agent.adapters.torch_xla.costs import Costs
 from debug_agent.adapters.torch_xla.delivery import lazy_tensors
 from debug_agent.adapters.torch_xla.explain import Explanations
-from debug_agent.adapters.torch_xla.launches import Launch, Launches
+from debug_agent.adapters.torch_xla.launches import GraphLaunch, LaunchHooks
 from debug_agent.adapters.torch_xla.lazy import DISCARDED, NEVER_SYNCED, LazyQueue
 from debug_agent.adapters.torch_xla.names import Names
 from debug_agent.protos.runs import LAUNCH_VARIABLE
 
+LOCKSTEP = "under SPMD every host computes all that the config may ask of any, and drops the rest"
+
 
 class XlaAdapter(Adapter):
+    builds_on = ("torch",)
+
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         torch_adapter = runtime.frameworks.require("torch")
         if not isinstance(torch_adapter, TorchAdapter):
             raise ImportError("another package has replaced the adapter for torch")
+        compat.look_up()
         self._names = Names(runtime.guard)
-        self._costs = Costs(runtime)
+        self._costs = Costs(runtime.steps, runtime.sites)
         self._explanations = Explanations(runtime.explainer)
         self._has_sites = False
-        """Whether a model or another site has run. Until then, graphs are the only sign of work."""
+        """True once a model or another site has run. Until then, only graphs show any work."""
         self._counted_graphs = False
-        self._launches = Launches(self, runtime.guard)
-        self._queue = LazyQueue(runtime.reader, self._launches.watch_reads)
+        self._launches = LaunchHooks(self, runtime.guard, runtime.frameworks.patches)
+        self._queue = LazyQueue(
+            runtime.reader,
+            self._launches.intercept_reads,
+            runtime.tensors.is_unwanted,
+            runtime.guard.report,
+        )
+        runtime.tensors.copies_are_traced = True
+        runtime.sites.needs_lockstep = self._needs_lockstep
         torch_adapter.measurer.queues["xla"] = self._queue
         torch_adapter.first_run_listeners.append(self._first_run)
-        self.rebind()
-        if runtime.dormant and LAUNCH_VARIABLE in os.environ:
-            self._launches.watch_reads()  # under `debug-agent run`, a read may be the first work
+        with runtime.guard:
+            self.rebind()
+            if runtime.steps.dormant and LAUNCH_VARIABLE in os.environ:
+                self._launches.intercept_reads()  # under `debug-agent run`, a read may come first
 
     def name(self, site: Site) -> AbstractContextManager[object] | None:
-        if not compat.is_runtime_up():
-            return None
-        self._launches.watch_reads()
-        return self._names.inside(site)
+        with self.runtime.guard:  # the site's span and profiler range must not depend on us
+            if not compat.faults and compat.is_runtime_up():
+                self._launches.intercept_reads()
+                return self._names.inside(site)
+        return None
 
     def rebind(self) -> None:
         self._explanations.follow_plan()
-        self._names.keep_all_sources(self.runtime.explainer.wants("compilation"))
+        # A rule's shadow counts too, so that all hosts write the same sources into their HLO.
+        by_rule = any(s.rule and s.rule.kind.reads_compilations for s in self.runtime.sites.due)
+        wanted = by_rule or self.runtime.explainer.wants("compilation")
+        self._names.keep_all_sources(wanted and not compat.faults)
         if self._explanations.on:
-            self._launches.watch_reads()
+            self._launches.intercept_reads()
 
     def begin_step(self) -> None:
         self.rebind()  # a `recompiles` rule may be due in some steps only
@@ -70,11 +84,13 @@ class XlaAdapter(Adapter):
         self._queue.discard(NEVER_SYNCED)
 
     def remarks(self) -> list[str]:
-        return self._costs.remarks()
+        if compat.faults:
+            return [compat.describe_faults()]
+        return self._costs.remarks() + [LOCKSTEP] * self.runtime.sites.in_lockstep
 
     def placement(self) -> Placement | None:
-        """A runtime of one process knows nothing of the others that a launcher may have started."""
-        if not compat.is_runtime_up() or xla_runtime.process_count() == 1:
+        """None for a single-process runtime, which cannot know of a launcher's other processes."""
+        if not self._is_runtime_up() or xla_runtime.process_count() == 1:
             return None
         by_process = xla_runtime.is_spmd() or xla_runtime.addressable_device_count() > 1
         rank = xla_runtime.process_index() if by_process else xla_runtime.global_ordinal()
@@ -84,15 +100,21 @@ class XlaAdapter(Adapter):
         self._launches.close()
         self._names.keep_all_sources(False)
 
-    def before(self, launch: Launch) -> None:
-        """Has our results computed by the program's graph, and arranges for what follows it."""
+    def before(self, launch: GraphLaunch) -> None:
+        """Adds our pending results to the graph about to launch, and schedules reading them."""
+        if compat.faults:
+            if launch.call == "sync":  # it may be what counts the steps
+                self.rebind()
+                self._queue.send()
+                launch.afterwards.append(partial(self._synced, False))
+            return
         if launch.call == "read" and all(map(_is_ready, launch.tensors)):
             return
         is_sync = launch.call == "sync"
         if is_sync:
             self._names.leave_scope()
-        self.runtime.wake()
-        if self.runtime.closed:
+        self.runtime.steps.wake()
+        if self.runtime.steps.closed:
             return
         device = _device_of(launch.tensors)
         if launch.call in ("sync", "sync tensors", "run cached"):
@@ -100,14 +122,14 @@ class XlaAdapter(Adapter):
         runs = compat.count_pending(device) > 0 if is_sync else self._may_join(launch)
         switched = False
         if is_sync or (runs and self._must_join(launch, device)):
-            deliveries = self._queue.take(device)
-            launch.results = lazy_tensors(deliveries)
-            launch.afterwards.append(partial(self._queue.read, deliveries))
+            reads = self._queue.take(device)
+            launch.results = lazy_tensors(reads)
+            launch.afterwards.append(partial(self._queue.read, reads))
             switched, counted = self._costs.before_graph()
             launch.afterwards.append(counted)
         if runs and launch.call != "run cached":
-            launch.marks = self._names.prepare_lowering(device)
-            launch.afterwards.append(self._names.rest)
+            launch.salts = self._names.prepare_lowering(device)
+            launch.afterwards.append(self._names.restore_flag)
         if self._explanations.on:
             with self.runtime.guard:
                 launch.afterwards.append(self._explanations.before(launch, device, switched))
@@ -124,14 +146,24 @@ class XlaAdapter(Adapter):
         with self.runtime.guard:
             self._explanations.restart_counts()
 
+    def _needs_lockstep(self) -> bool:
+        """Assumes that there are other hosts until the XLA runtime is up and can tell."""
+        alone = self.runtime.resolver.world_size == 1
+        return bool(xla_runtime.is_spmd()) and not (alone and self._is_runtime_up())
+
+    def _is_runtime_up(self) -> bool:
+        with self.runtime.guard:
+            return compat.is_runtime_up()
+        return False
+
     @staticmethod
-    def _may_join(launch: Launch) -> bool:
+    def _may_join(launch: GraphLaunch) -> bool:
         if launch.call in ("warm up", "run stablehlo") or not compat.may_execute():
             return False
         return launch.call == "run cached" or any(compat.are_pending(launch.tensors))
 
-    def _must_join(self, launch: Launch, device: str) -> bool:
-        """A graph that takes over its inputs' buffers would leave our pending ops without them."""
+    def _must_join(self, launch: GraphLaunch, device: str) -> bool:
+        """True if our results cannot wait: a graph may donate buffers that our pending ops read."""
         if not self._queue.is_waiting(device):
             return False
         if launch.call == "run cached":
@@ -141,24 +173,24 @@ class XlaAdapter(Adapter):
         return launch.call == "sync tensors" or self._queue.needs_early_read(device, launch.tensors)
 
     def _synced(self, ran: bool) -> None:
+        """Signals a step's end. In a program with no site, any sync that ran a graph is a step."""
         self._names.synced()
         runtime = self.runtime
-        self._has_sites |= runtime.in_step
-        plain = ran and runtime.discovers and not self._has_sites
-        if (runtime.in_step or plain) and causes.cause_of("sync") != causes.DYNAMO_COMPILING:
-            if plain and runtime.clock.follows("sync"):
+        self._has_sites |= runtime.steps.in_step
+        plain = ran and runtime.sites.discovers and not self._has_sites
+        if (runtime.steps.in_step or plain) and causes.cause_of("sync") != causes.DYNAMO_COMPILING:
+            if plain and runtime.steps.follows("sync"):
                 self._counted_graphs = True
-                runtime.begin_step()
-            runtime.signal("sync")
+                runtime.steps.begin()
+            runtime.steps.signal("sync")
 
     def _first_run(self, model: nn.Module) -> None:
-        runtime, clock = self.runtime, self.runtime.clock
-        if self._counted_graphs and not self._has_sites and clock.source != "user":
-            clock.advance(0)  # those graphs only set the model up
-            runtime.tried = False
+        steps = self.runtime.steps
+        if self._counted_graphs and not self._has_sites and steps.source != "user":
+            steps.restart()  # those graphs only set the model up
         self._has_sites = True
-        if any(parameter.device.type == "xla" for parameter in model.parameters()):
-            clock.expect("sync")
+        if not compat.faults and any(p.device.type == "xla" for p in model.parameters()):
+            steps.expect("sync")
 
 
 def _is_ready(tensor: Tensor) -> bool:

@@ -57,7 +57,7 @@ class Array:
 
 
 class Space:
-    """Reductions cover one tile each: they keep the dimensions `kept` of `shape`."""
+    """The array namespace. Reductions are per tile: they keep the dimensions `kept` of `shape`."""
 
     def __init__(self, builder: Any, shape: Sequence[int], kept: Sequence[int]) -> None:
         self._builder = builder
@@ -72,13 +72,13 @@ class Space:
         return Array(self, xla_builder.Op.constant(self._builder, literal), dtype)
 
     def align(self, first: Array, second: Array | float) -> tuple[Array, Array]:
-        """Gives both the first one's dtype, and the larger one's shape."""
+        """Casts both operands to the dtype of `first`, and broadcasts them to the larger shape."""
         other = second if isinstance(second, Array) else self.constant(second, first.dtype)
         shape = max(first.shape, other.shape, key=len)
         return self._spread(first, shape), self._spread(other.to(first.dtype), shape)
 
     def positions(self) -> Array:
-        """Each element's place in its tile, from 0, wrapped to 32 bits."""
+        """Each element's flat index in its tile, wrapped to 32 bits."""
         shape = xla_builder.Shape.create("s32", self._shape)
         total, stride = self._spread(self.constant(0, torch.int32), self._shape), 1
         for dim in reversed(self._reduced):
@@ -86,6 +86,19 @@ class Space:
             total += index * ((stride + 2**31) % 2**32 - 2**31)
             stride *= self._shape[dim]
         return total
+
+    def count(self, cells: Array, size: int) -> Any:
+        """The op that holds, along a last dimension, how often each of `size` cells occurs."""
+        # XLA keeps a scatter on each tile's device if it sees that the tile's index is an iota.
+        shape = xla_builder.Shape.create("s32", [*self._shape, 1])
+        tiles = [xla_builder.Op.iota(self._builder, shape, dim) for dim in self._kept]
+        rank, axes = len(self._shape), list(range(len(tiles) + 1))
+        indices = xla_builder.Op.concat_in_dim([*tiles, cells.op.reshape([*self._shape, 1])], rank)
+        sizes = [*(self._shape[dim] for dim in self._kept), size]
+        zeros = self._spread(self.constant(0, torch.int32), sizes).op
+        scalar = xla_builder.Shape.create("s32", ())
+        add = xla_builder.create_computation("add", operator.add, [scalar, scalar])
+        return zeros.scatter(indices, self.ones_like(cells).op, add, [], axes, axes, rank)
 
     def stack(self, arrays: Sequence[Array]) -> Any:
         """The op that holds these results along a last dimension."""

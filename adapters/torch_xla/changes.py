@@ -4,21 +4,22 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from debug_agent.adapters.torch_xla.causes import LIBRARY
+from debug_agent.adapters.torch_xla.frames import LIBRARY, OURS
 from debug_agent.adapters.torch_xla.reductions import NAMESPACE
 
 MAX_DESCRIPTION_CHARS = 160
 
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%\S+ = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)((?:, .*)?)")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?(%\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*?)\)((?:, .*)?)")
+_OPERAND = re.compile(r"%[^\s,]+")
 _LAYOUT = re.compile(r"(?<=\])\{[^{}]*\}")
 _REFERENCE = re.compile(r", \w+=(?:%[^\s,]+|\{%[^{}]*\})")
 _SOURCE = re.compile(r'source_file="((?:[^"\\]|\\.)*)" source_line=(\d+)')
 
 
-class Op(NamedTuple):
+class HloOp(NamedTuple):
     code: str
     detail: str
-    """Its type, and its attributes or literal. Operands are left out: they are numbered."""
+    """The type, and attributes or literal. Not the operands: their numbers vary by graph."""
     source: str
 
     def __str__(self) -> str:
@@ -26,27 +27,36 @@ class Op(NamedTuple):
 
 
 class Outline(NamedTuple):
-    ops: list[Op]
+    ops: list[HloOp]
     outputs: int
 
 
 def outline(hlo: str) -> Outline:
-    """The ops of the entry computation in order, without those that probes added."""
+    """The ops of the entry computation in order, without those that probes added.
+
+    An input's source is wherever it was first touched, which may be in a layer or in a probe. It
+    is then given the first line of the user's that depends on it.
+    """
     ops, outputs = [], 0
-    for line in hlo.partition("\nENTRY ")[2].splitlines()[1:]:
+    used_at: dict[str, str] = {}
+    for line in reversed(hlo.partition("\nENTRY ")[2].splitlines()[1:]):
         instruction, _, metadata = line.partition(", metadata={")
         if (found := _INSTRUCTION.fullmatch(instruction)) is None:
             continue
-        root, shape, code, operands, attributes = found.groups()
+        root, name, shape, code, operands, attributes = found.groups()
         if root:
             outputs = operands.count("%")
         elif f'op_type="{NAMESPACE}' not in metadata:
             literal = f" {operands}" if code == "constant" else ""
             detail = _LAYOUT.sub("", shape) + literal + _REFERENCE.sub("", attributes)
-            source = _SOURCE.search(metadata)
-            code = "input" if code == "parameter" else code
-            ops.append(Op(code, detail, ":".join(source.groups()) if source else ""))
-    return Outline(ops, outputs)
+            source = ":".join(place.groups()) if (place := _SOURCE.search(metadata)) else ""
+            users_line = source if source and not LIBRARY.holds(source) else used_at.get(name, "")
+            if users_line:
+                used_at.update(dict.fromkeys(_OPERAND.findall(operands), users_line))
+            if OURS.holds(source) or (code == "parameter" and users_line):
+                source = users_line
+            ops.append(HloOp("input" if code == "parameter" else code, detail, source))
+    return Outline(ops[::-1], outputs)
 
 
 def describe_change(old: Outline, new: Outline) -> list[str]:
@@ -58,7 +68,7 @@ def describe_change(old: Outline, new: Outline) -> list[str]:
         if old.outputs != new.outputs:
             return [f"it computes {new.outputs} live tensors, not {old.outputs}"]
         return []
-    # A constant that changes with other ops is mostly their size, and says less than they do.
+    # List constants last: a changed constant is usually just the size of another changed op.
     changed = sorted(added or removed, key=lambda op: op.code == "constant")
     own = next((op for op in changed if op.source and not LIBRARY.holds(op.source)), changed[0])
     lines = []
@@ -72,8 +82,8 @@ def describe_change(old: Outline, new: Outline) -> list[str]:
     return [*lines, f"{len(added)} of its {len(new.ops)} ops are new, and {len(removed)} are gone"]
 
 
-def _surplus(ops: list[Op], others: list[Op]) -> list[Op]:
-    """Those of `ops` with no equal in `others`; equals from the same line are paired first."""
+def _surplus(ops: list[HloOp], others: list[HloOp]) -> list[HloOp]:
+    """The `ops` with no match in `others`. Ops from the same source line are matched first."""
     for fields in (3, 2):
         unpaired, left, rest = Counter(op[:fields] for op in others), [], []
         for op in ops:

@@ -1,11 +1,9 @@
-"""What switching probes has cost: a lazy graph has no gates, so each combination is a graph."""
+"""Counts the recompiles that probes cause: each combination of probes is a different lazy graph."""
 
 import time
 from collections.abc import Callable
 
-from debug_agent.adapters.core.plan import Probe
-from debug_agent.adapters.core.probes import TENSOR_ACTIONS, ProbeState
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import TENSOR_ACTIONS, Probe, ProbeState, Sites, Steps
 from debug_agent.adapters.torch_xla import compat
 
 _IN_GRAPH = TENSOR_ACTIONS | {"name"}
@@ -13,15 +11,16 @@ MAX_COMBINATIONS = 4096
 
 
 class Costs:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, steps: Steps, sites: Sites) -> None:
+        self._steps = steps
+        self._sites = sites
         self._fired: dict[ProbeState, int] = {}
         self._combinations: set[frozenset[Probe]] = set()
         self._compilations, self._seconds, self._step = 0, 0.0, 0
 
     def before_graph(self) -> tuple[bool, Callable[[], None]]:
-        """Whether the probes in the coming graph are a switch, and what to call once it has run."""
-        before, self._fired = self._fired, {s: s.fired for s in self._runtime.sites.probes}
+        """Returns whether the next graph's set of probes is new, and a callback for afterwards."""
+        before, self._fired = self._fired, {s: s.fired for s in self._sites.probes}
         probes = frozenset(
             state.probe
             for state, fired in self._fired.items()
@@ -40,7 +39,7 @@ class Costs:
             if switched and count > 0:
                 self._compilations += count
                 self._seconds += time.perf_counter() - began
-                self._step = self._runtime.clock.moment.step
+                self._step = self._steps.number
 
         return switched, after
 

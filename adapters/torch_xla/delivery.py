@@ -24,36 +24,36 @@ class Source(NamedTuple):
     flat: bool = False
 
 
-class Delivery(NamedTuple):
+class PendingRead(NamedTuple):
     sources: list[Source]
     arrived: Callable[[list[NDArray[Any]]], None]
     lost: Callable[[str], None]
-    stays: bool = False
-    """It is only to be computed; `read_now` brings it over if it turns out to be wanted."""
+    is_held: bool = False
+    """True if the tensors are only computed; `read_now` copies them later if they are wanted."""
 
     def lazy(self) -> list[Tensor]:
         return [source.tensor for source in self.sources if compat.is_lazy(source.tensor)]
 
 
-def lazy_tensors(deliveries: list[Delivery]) -> list[Tensor]:
-    return list({id(t): t for delivery in deliveries for t in delivery.lazy()}.values())
+def lazy_tensors(reads: list[PendingRead]) -> list[Tensor]:
+    return list({id(t): t for pending_read in reads for t in pending_read.lazy()}.values())
 
 
-def deliver(deliveries: list[Delivery]) -> None:
-    left = deque(delivery for delivery in deliveries if not delivery.stays)
+def deliver(reads: list[PendingRead]) -> None:
+    left = deque(pending_read for pending_read in reads if not pending_read.is_held)
     try:
         with unobserved():
             on_host = _fetch(lazy_tensors(list(left)))
             while left:
                 parts = [_part(source, on_host) for source in left[0].sources]
-                delivery = left.popleft()
+                pending_read = left.popleft()
                 if any(part is None for part in parts):
-                    delivery.lost(SPANS_HOSTS)
+                    pending_read.lost(SPANS_HOSTS)
                 else:
-                    delivery.arrived([as_array(part) for part in parts if part is not None])
+                    pending_read.arrived([as_array(part) for part in parts if part is not None])
     finally:
-        for delivery in left:
-            delivery.lost(FAILED)
+        for pending_read in left:
+            pending_read.lost(FAILED)
 
 
 def read_now(source: Source) -> NDArray[Any]:

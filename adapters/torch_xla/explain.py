@@ -1,5 +1,6 @@
-"""`[explain]` for torch_xla. Its own counters say what happened; the launch says why."""
+"""`[explain]` for torch_xla: its counters say what ran or compiled, and the launch says why."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -8,23 +9,26 @@ from typing import NamedTuple
 from torch_xla import runtime as xla_runtime
 from torch_xla.debug import metrics
 
-from debug_agent.adapters.core.explain import Explainer, Kind
+from debug_agent.adapters.sdk import Explainer, Kind
 from debug_agent.adapters.torch.compat import unobserved
 from debug_agent.adapters.torch_xla import causes, compat
-from debug_agent.adapters.torch_xla.causes import Cause
+from debug_agent.adapters.torch_xla.causes import LaunchCause
 from debug_agent.adapters.torch_xla.changes import Outline, describe_change, outline
-from debug_agent.adapters.torch_xla.launches import Launch
+from debug_agent.adapters.torch_xla.frames import user_frames
+from debug_agent.adapters.torch_xla.launches import GraphLaunch
 from debug_agent.adapters.torch_xla.live import LiveTensors
 
-MAX_PLACES = 32
+MAX_CALLERS = 32
 MAX_GRAPHS = 100_000
+_FIGURES = re.compile(r"(\.py:\d+)|graph \w+:|(?<![\w.])-?\d[\d.e+-]*")
+"""Strips hashes and numbers, but not line numbers, so that a changing size is only one cause."""
 _SAME_OPS = (
     "its ops are the same: they are wired differently, other buffers are updated in place, "
     "or it had left the compilation cache"
 )
 
 
-class _Graph(NamedTuple):
+class _SeenGraph(NamedTuple):
     hash: str
     outline: Outline
 
@@ -34,14 +38,14 @@ class Explanations:
         self._explainer = explainer
         self._lock = threading.RLock()
         self._accounted: tuple[int, int] | None = None
-        """The counters as last explained; None while nothing is."""
+        """torch_xla's counters at the last report; None while `[explain]` is off."""
         self._under_way = 0
         self._fallbacks: dict[str, int] = {}
         self._fallback_op = ""
         self._live = LiveTensors()
         self._seen: set[str] = set()
-        self._latest: dict[tuple[str, ...], _Graph] = {}
-        """The last new graph that each place in the program launched."""
+        self._latest: dict[tuple[str, ...], _SeenGraph] = {}
+        """The last new graph launched for each cause and calling line."""
 
     @property
     def on(self) -> bool:
@@ -49,7 +53,9 @@ class Explanations:
 
     def follow_plan(self) -> None:
         wanted = self._explainer.wants("execution") or self._explainer.wants("compilation")
-        if wanted != self.on:
+        if compat.faults:
+            self._accounted = None
+        elif wanted != self.on:
             self._live, self._seen, self._latest = LiveTensors(), set(), {}
             self._accounted = _counters() if wanted else None
             self._fallbacks = compat.fallback_counts()
@@ -70,11 +76,11 @@ class Explanations:
             if self.on:
                 self._accounted, self._fallbacks = _counters(), compat.fallback_counts()
 
-    def before(self, launch: Launch, device: str, switched: bool) -> Callable[[], None]:
+    def before(self, launch: GraphLaunch, device: str, switched: bool) -> Callable[[], None]:
         """Returns what to call after the launch. `switched`: its probes are a new combination."""
         self.settle()
         cause = causes.cause_of(launch.call, self._op(launch))
-        frames = causes.user_frames()
+        frames = user_frames()
         graph, earlier, current = self._identify(launch, device, (cause.name, *frames[:1]))
         gathers = launch.call in ("read", "fallback") and xla_runtime.is_spmd()
         built, began = _compilations() if gathers else 0, time.perf_counter_ns()
@@ -90,19 +96,19 @@ class Explanations:
             if gathers:  # each gather is compiled afresh, and no counter tells it from a plain read
                 for kind in ("compilation", "execution"):
                     self._report(kind, _compilations() - built - compiled, causes.GATHER, frames)
-            # These two pass by the cache, and so by its counters.
+            # These two bypass the compilation cache, so its counters miss them.
             ran += launch.call in ("run cached", "run stablehlo")
             compiled += launch.call == "run stablehlo"
             if compiled:
                 lines = [] if current is None else _what_changed(earlier, current, switched)
-                told = cause._replace(message="\n".join([cause.message, *lines]))
-                self._report("compilation", compiled, told, frames, graph, duration // compiled)
+                detailed = cause._replace(message="\n".join([cause.message, *lines]))
+                self._report("compilation", compiled, detailed, frames, graph, duration // compiled)
             self._report("execution", ran, cause, frames, graph)
 
         return after
 
-    def _op(self, launch: Launch) -> str:
-        """One fallback may fetch its arguments in several launches."""
+    def _op(self, launch: GraphLaunch) -> str:
+        """The latest op that fell back to the CPU. It may fetch its arguments in many launches."""
         if launch.call == "fallback":
             before, now = self._fallbacks, compat.fallback_counts()
             moved = (op for op, count in now.items() if count != before.get(op))
@@ -110,16 +116,18 @@ class Explanations:
         return self._fallback_op
 
     def _identify(
-        self, launch: Launch, device: str, place: tuple[str, ...]
-    ) -> tuple[str, _Graph | None, _Graph | None]:
-        """The graph's hash, then the place's previous graph and this one, if we have them.
+        self, launch: GraphLaunch, device: str, caller: tuple[str, ...]
+    ) -> tuple[str, _SeenGraph | None, _SeenGraph | None]:
+        """The graph's hash, then the caller's previous graph and this graph, where known.
 
         Once a graph has run its ops are gone, so every new one is outlined beforehand.
         """
         if launch.call in ("run cached", "run stablehlo"):
             return _hexadecimal(launch.graph), None, None
-        roots = self._live.pending(device) if launch.call == "sync" else launch.tensors
-        roots = roots if launch.call == "sync" else [*roots, *launch.results, *launch.marks]
+        if launch.call == "sync":
+            roots = self._live.pending(device)
+        else:
+            roots = [*launch.tensors, *launch.results, *launch.salts]
         if launch.call != "warm up" and not any(compat.are_pending(roots)):
             return "", None, None
         with unobserved():
@@ -127,22 +135,22 @@ class Explanations:
             graph = _hexadecimal(compat.graph_hash(roots))
             if not self._explainer.wants("compilation"):
                 return graph, None, None
-            earlier = self._latest.get(place)
+            earlier = self._latest.get(caller)
             if graph in self._seen:
                 return graph, earlier, earlier if earlier and earlier.hash == graph else None
-            current = _Graph(graph, outline(compat.hlo_text(roots)))
+            current = _SeenGraph(graph, outline(compat.hlo_text(roots)))
         with self._lock:
             if len(self._seen) >= MAX_GRAPHS:
                 self._seen.clear()
             self._seen.add(graph)
-            self._latest.pop(place, None)
-            self._latest[place] = current
-            if len(self._latest) > MAX_PLACES:
+            self._latest.pop(caller, None)
+            self._latest[caller] = current
+            if len(self._latest) > MAX_CALLERS:
                 del self._latest[next(iter(self._latest))]
         return graph, earlier, current
 
     def _take_counts(self) -> tuple[int, int]:
-        """Cache hits and misses since the last call. A launch of a lazy graph is one of them."""
+        """Cache hits and misses since the last call. Each lazy graph's launch is one of the two."""
         if self._accounted is None:
             return 0, 0
         before, self._accounted = self._accounted, _counters()
@@ -152,17 +160,18 @@ class Explanations:
         self,
         kind: Kind,
         count: int,
-        cause: Cause,
+        cause: LaunchCause,
         frames: list[str] | None = None,
         graph: str = "",
         duration_ns: int | None = None,
     ) -> None:
         if self._explainer.wants(kind):
+            gist = _FIGURES.sub(r"\1", cause.message)
             for _ in range(count):
-                self._explainer.explain(kind, *cause, frames or (), graph, duration_ns)
+                self._explainer.explain(kind, *cause, frames or (), graph, duration_ns, gist=gist)
 
 
-def _what_changed(earlier: _Graph | None, current: _Graph, switched: bool) -> list[str]:
+def _what_changed(earlier: _SeenGraph | None, current: _SeenGraph, switched: bool) -> list[str]:
     lines = ["the probes in it have changed"] if switched else []
     if earlier is None:
         return lines or ["it is the first graph seen from this line"]

@@ -1,4 +1,4 @@
-"""Results on lazy tensors. They become further outputs of a graph that the program runs anyway."""
+"""Measures lazy tensors. The results become extra outputs of a graph the program runs anyway."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,16 +9,14 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from torch_xla import runtime as xla_runtime
 
-from debug_agent.adapters.core.rows import Shard
-from debug_agent.adapters.core.worker import Worker
+from debug_agent.adapters.sdk import Shard, WeakKeys, Worker
 from debug_agent.adapters.torch.compat import in_backward, unobserved
 from debug_agent.adapters.torch.device import MAX_WAITING, DeviceQueue, Transfer
 from debug_agent.adapters.torch_xla import compat, reductions, spmd
 from debug_agent.adapters.torch_xla.delivery import (
-    Delivery,
+    PendingRead,
     Source,
     deliver,
     lazy_tensors,
@@ -27,6 +25,11 @@ from debug_agent.adapters.torch_xla.delivery import (
 
 NEVER_SYNCED = "its tensors were never computed: results are read after torch_xla.sync()"
 DISCARDED = "torch_xla discarded the pending ops, as it does when it exports or compiles a graph"
+MANY_TENSORS = 150
+SLOW_TO_COMPILE = (
+    f"one torch_xla graph measures over {MANY_TENSORS} tensors, and may take minutes to compile; "
+    'narrow the `match` of probes and rules, as to "**.layers.*"'
+)
 
 
 @dataclass(eq=False)
@@ -36,25 +39,33 @@ class _Tiled:
     whole: Tensor
     counts: tuple[int, ...]
     copy: Tensor | None = None
-    results: dict[bool, list[Tensor]] = field(default_factory=dict)
+    results: dict[tuple[bool, bool], list[Tensor]] = field(default_factory=dict)
 
 
 class LazyQueue(DeviceQueue):
-    def __init__(self, reader: Worker, in_use: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        reader: Worker,
+        in_use: Callable[[], None],
+        is_unwanted: Callable[[], bool],
+        warn: Callable[[str], None],
+    ) -> None:
         super().__init__(reader)
         self._in_use = in_use
-        self._pending: defaultdict[str, list[Delivery]] = defaultdict(list)
-        self._computed: list[Delivery] = []
+        self._warn = warn
+        self._is_unwanted = is_unwanted
+        self._pending: defaultdict[str, list[PendingRead]] = defaultdict(list)
+        self._computed: list[PendingRead] = []
         """Scalars that were on the device already, and need no graph."""
         self._training = False
-        self._tiles: Any = WeakIdKeyDictionary()
-        self._windows: Any = WeakIdKeyDictionary()
-        """For a tensor that we returned, the part of a shared one that is to be read instead."""
-        self._originals: Any = WeakIdKeyDictionary()
+        self._tiles: Any = WeakKeys()
+        self._windows: Any = WeakKeys()
+        """Maps a handle that we returned to the slice of a shared tensor to read in its place."""
+        self._originals: Any = WeakKeys()
 
     def pieces(self, tensor: Tensor) -> list[tuple[Tensor, Shard | None]]:
         self._training = self._training or torch.is_grad_enabled() or in_backward()
-        if not xla_runtime.is_spmd():
+        if compat.faults or not xla_runtime.is_spmd():
             return [(tensor, None)]
         tensor = getattr(tensor, "global_tensor", tensor)  # what `mark_sharding` returns
         if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.numel():
@@ -67,22 +78,24 @@ class LazyQueue(DeviceQueue):
             tiled = _Tiled(tensor, found[0])
             pieces: list[tuple[Tensor, Shard | None]] = []
             for tile in found[1]:
-                # Only its description is used: computing a slice would move it between devices.
+                # Only the slice's metadata is used: computing it would move data between devices.
                 pieces.append((piece := tensor.detach()[tile.box], tile.shard))
                 self._tiles[piece] = tiled, tile
             return pieces
 
-    def reduce(self, tensor: Tensor, checksum: bool) -> list[Tensor]:
+    def reduce(self, tensor: Tensor, checksum: bool, histogram: bool = False) -> list[Tensor]:
+        compat.require_compatible()
         if tensor not in self._tiles:
-            return reductions.statistics(tensor, checksum)
+            return reductions.statistics(tensor, checksum, histogram)
         tiled, tile = self._tiles[tensor]
-        if checksum not in tiled.results:
-            tiled.results[checksum] = reductions.statistics(tiled.whole, checksum, tiled.counts)
-        split = zip(tile.place, tiled.counts, strict=True)
+        if (wanted := (checksum, histogram)) not in tiled.results:
+            tiled.results[wanted] = reductions.statistics(tiled.whole, *wanted, tiled.counts)
+        split = zip(tile.position, tiled.counts, strict=True)
         box = tuple(slice(index, index + 1) for index, count in split if count > 1)
-        return [self._window(Source(result, box, flat=True)) for result in tiled.results[checksum]]
+        return [self._window(Source(result, box, flat=True)) for result in tiled.results[wanted]]
 
     def snapshot(self, tensor: Tensor) -> Tensor:
+        compat.require_compatible()
         if tensor in self._tiles:
             tiled, tile = self._tiles[tensor]
             if tiled.copy is None:
@@ -102,7 +115,7 @@ class LazyQueue(DeviceQueue):
         with self._lock:
             waiting = self._pending[str(tensor.device)]
             if len(waiting) < MAX_WAITING:
-                waiting.append(Delivery([source], lambda _: None, lambda _: None, stays=True))
+                waiting.append(PendingRead([source], lambda _: None, lambda _: None, is_held=True))
         return partial(read_now, source)
 
     def add(self, device: torch.device, transfer: Transfer) -> None:
@@ -111,61 +124,78 @@ class LazyQueue(DeviceQueue):
             if all(t in self._originals for t in transfer.tensors if compat.is_lazy(t)):
                 # Their copies would give an otherwise empty sync a graph to run.
                 sources = [Source(self._originals.get(t, t)) for t in transfer.tensors]
-                line = self._computed
+                queue = self._computed
             else:
                 sources = [self._windows.get(t) or Source(t) for t in transfer.tensors]
-                line = self._pending[str(device)]
-            if len(line) < MAX_WAITING:
-                line.append(Delivery(sources, transfer.arrived, transfer.lost))
+                queue = self._pending[str(device)]
+            if len(queue) >= MANY_TENSORS and queue is not self._computed:
+                self._warn(SLOW_TO_COMPILE)
+            if len(queue) < MAX_WAITING:
+                queue.append(
+                    PendingRead(sources, transfer.arrived, transfer.lost, self._is_unwanted())
+                )
             else:
                 transfer.lost(NEVER_SYNCED)
 
     def send(self) -> None:
-        """Reads only what has been computed unannounced, as in torch_xla's eager mode."""
+        """Reads only results computed without a launch that we saw, as in eager mode."""
         for device, waiting in list(self._pending.items()):
-            if waiting and (compat.is_eager() or all(map(compat.has_data, waiting[-1].lazy()))):
+            if waiting and (compat.faults or _is_computed(waiting[-1])):
                 self.read(self.take(device))
 
     def is_waiting(self, device: str) -> bool:
         return bool(self._pending.get(device))
 
     def needs_early_read(self, device: str, read: list[Tensor]) -> bool:
-        """Whether our results must ride with a read, since a sync with work may never follow.
+        """True if our results must join an early read's graph, since no sync may follow.
 
-        In training it does follow, and results that stay with it keep the step's graph the same.
+        In training a sync does follow, and waiting for it keeps the step's graph the same.
         """
         if not self._training:
             return True
         ours = lazy_tensors(self._pending[device])
         return compat.count_pending(device) <= sum(compat.are_pending([*ours, *read]))
 
-    def take(self, device: str) -> list[Delivery]:
-        """For a graph that is about to compute them. Follow with `read`."""
+    def take(self, device: str) -> list[PendingRead]:
+        """Pops the pending reads, for a graph about to compute them. Pass them to `read` next."""
         with self._lock:
             self._training = False
             return self._pending.pop(device, [])
 
-    def read(self, deliveries: list[Delivery]) -> None:
+    def read(self, reads: list[PendingRead]) -> None:
         """The reader thread waits for the device, so tracing goes on."""
-        if deliveries:
-            self._reader.submit(lambda: deliver(deliveries))
+        if compat.faults:  # we cannot tell whether they were computed
+            for pending_read in reads:
+                pending_read.lost(compat.describe_faults())
+        elif reads:
+            self._reader.submit(lambda: deliver(reads))
 
     def read_computed(self) -> None:
-        """Call before a graph may take over their buffers. It would wait for the device too."""
+        """Reads the scalars in `_computed`. Call it before a graph may donate their buffers.
+
+        This waits for the device, but that graph would wait too.
+        """
         with self._lock:
             computed, self._computed = self._computed, []
             self._originals.clear()
-        for delivery in [d for d in computed if not all(map(compat.has_data, d.lazy()))]:
-            computed.remove(delivery)
-            delivery.lost("a collective overwrote its tensor before it was read")
+        if compat.faults:
+            self.read(computed)
+            return
+        for pending_read in [d for d in computed if not all(map(compat.has_data, d.lazy()))]:
+            computed.remove(pending_read)
+            pending_read.lost("a collective overwrote its tensor before it was read")
         if computed:
             deliver(computed)
 
     def discard(self, reason: str) -> None:
         for device in list(self._pending):
-            for delivery in self.take(device):
-                delivery.lost(reason)
+            for pending_read in self.take(device):
+                pending_read.lost(reason)
 
     def _window(self, source: Source) -> Tensor:
         self._windows[handle := source.tensor.detach()] = source
         return handle
+
+
+def _is_computed(pending_read: PendingRead) -> bool:
+    return compat.is_eager() or all(map(compat.has_data, pending_read.lazy()))

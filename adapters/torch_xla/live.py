@@ -1,4 +1,4 @@
-"""The tensors that a sync is about to compute. torch_xla does not list them; the collector can."""
+"""Finds the tensors that a sync is about to compute through `gc`: torch_xla does not list them."""
 
 import gc
 import weakref
@@ -12,7 +12,7 @@ from debug_agent.adapters.torch_xla import compat
 
 
 class LiveTensors:
-    """It misses a tensor that Python has never seen, such as one that only autograd holds."""
+    """Misses tensors that Python has never seen, such as those that only autograd holds."""
 
     def __init__(self) -> None:
         self._known: dict[int, weakref.ref[Tensor]] = {}
@@ -20,7 +20,7 @@ class LiveTensors:
 
     def pending(self, device: str) -> list[Tensor]:
         """In the order in which torch_xla takes them."""
-        with torch._C.DisableTorchFunction():
+        with compat.without_torch_function():
             self._scan()
             alive = self._alive()
             alive += [t.grad for t in alive if t.is_leaf and t.grad is not None]

@@ -6,20 +6,16 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from debug_agent.adapters.core.frames import line_of
-from debug_agent.adapters.core.guard import Guard
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.sdk import Guard, Site, leaves, line_of
 from debug_agent.adapters.torch import compat as torch_compat
 from debug_agent.adapters.torch_xla import compat, reductions
-from debug_agent.adapters.torch_xla.causes import LIBRARY
+from debug_agent.adapters.torch_xla.frames import user_frame
 
 
 class _Thread(threading.local):
@@ -35,7 +31,9 @@ class Names:
         self._guard = guard
         self._thread = _Thread()
         self._traced: set[str] = set()
-        self._users_flag = self._resting_flag = compat.keeps_metadata()
+        self._users_flag = self._default_flag = False
+        with guard:
+            self._users_flag = self._default_flag = compat.keeps_metadata()
 
     @contextmanager
     def inside(self, site: Site) -> Iterator[None]:
@@ -51,50 +49,55 @@ class Names:
             sites.pop()
 
     def keep_all_sources(self, wanted: bool) -> None:
-        """Has every op note its source line, named or not."""
-        resting = wanted or self._users_flag
-        if resting != self._resting_flag:
-            self._resting_flag = resting
-            self.rest()
+        """Makes every op record its source line, even outside named sites."""
+        default = wanted or self._users_flag
+        if default != self._default_flag:
+            self._default_flag = default
+            self.restore_flag()
 
-    def rest(self) -> None:
-        compat.keep_metadata(self._resting_flag)
+    def restore_flag(self) -> None:
+        self._set_flag(self._default_flag)
 
     def leave_scope(self) -> None:
-        """A sync raises inside a scope, and a few ops, such as `send`, sync."""
+        """Needed because torch_xla cannot sync inside a scope, and some ops (`send`) sync."""
         self._thread.scope = None
 
     def prepare_lowering(self, device: str) -> list[Tensor]:
-        """What to add to a graph that is about to run. Follow with `rest`.
+        """Returns a salt to add to the graph about to run. Call `restore_flag` afterwards.
 
-        Names are no part of a graph's hash, so an executable compiled with other names, or with
-        none, would be reused.
+        Names are not part of a graph's hash, so without the salt an executable compiled with other
+        names, or with none, would be reused.
         """
         if not self._traced:
             return []
         digest = zlib.crc32("\n".join(sorted(self._traced)).encode(errors="replace"))
         with torch_compat.unobserved():
-            mark = reductions.mark(device, digest >> 1)
+            salt = reductions.salt(device, digest >> 1)
         compat.keep_metadata(True)
-        return [mark]
+        return [salt]
 
     def synced(self) -> None:
         self._traced = set()
 
+    def _set_flag(self, on: bool) -> None:
+        with self._guard:
+            compat.keep_metadata(on)
+
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         thread, called = self._thread, getattr(function, "__name__", "op")
-        if not thread.sites or called in ("__get__", "backward", "grad"):
+        if compat.faults or not thread.sites or called in ("__get__", "backward", "grad"):
             return function(*args, **kwargs)
-        name, first_node = _printable(thread.sites[-1].name), torch_compat.sequence_number()
+        name, first_node = _printable(thread.sites[-1].name), sys.maxsize
         with self._guard:
+            first_node = torch_compat.sequence_number()
             compat.keep_metadata(True)
             thread.scope = compat.open_scope(f"{name}/{called}")
         try:
             result = function(*args, **kwargs)
         finally:
             thread.scope = None
-            self.rest()
-        with self._guard, torch._C.DisableTorchFunction():
+            self.restore_flag()
+        with self._guard, compat.without_torch_function():
             written = _lazy(args[:1] if called == "__setitem__" else result)
             if written:
                 self._traced.add(name)
@@ -115,7 +118,7 @@ class Names:
             if compat.node_number(node) >= first_node:
                 seen.add(node)
                 # A scope would hide the label, and with the flag on some ops open their own.
-                node.register_prehook(lambda _: compat.keep_metadata(False))
+                node.register_prehook(lambda _: self._set_flag(False))
                 node.register_hook(partial(self._label_gradients, _printable(prefix)))
                 waiting += [following for following, _ in node.next_functions]
 
@@ -129,7 +132,7 @@ class Names:
             for gradient in _lazy(made):
                 if compat.node_of(gradient) not in passed_on:
                     compat.label(gradient, prefix)
-            self.rest()
+            self.restore_flag()
 
 
 class _Mode(TorchFunctionMode):
@@ -157,9 +160,7 @@ def _lazy(value: object) -> list[Tensor]:
 
 def _user_frame() -> tuple[int, str]:
     """The innermost frame outside the libraries: its number from the outermost, and its line."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and LIBRARY.holds(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame = user_frame()
     line, depth = "" if frame is None else line_of(frame).rpartition("/")[2], 0
     while frame is not None:
         frame, depth = frame.f_back, depth + 1

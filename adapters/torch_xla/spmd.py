@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from debug_agent.adapters.core.rows import Shard
+from debug_agent.adapters.sdk import Shard
 from debug_agent.adapters.torch_xla import compat
 
 Box = tuple[slice, ...]
@@ -19,7 +19,7 @@ _TILED = re.compile(r"\{devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d
 
 
 class Tile(NamedTuple):
-    place: tuple[int, ...]
+    position: tuple[int, ...]
     box: Box
     shard: Shard
 
@@ -47,16 +47,16 @@ def tiling(
     sizes = [size // count for size, count in zip(shape, counts, strict=True)]
     tiles: dict[tuple[int, ...], Tile] = {}
     for device in local_devices:
-        for *place, replica in np.argwhere(holders == int(device.rpartition(":")[2])).tolist():
-            offset = tuple(i * size for i, size in zip(place, sizes, strict=True))
+        for *position, replica in np.argwhere(holders == int(device.rpartition(":")[2])).tolist():
+            offset = tuple(i * size for i, size in zip(position, sizes, strict=True))
             box = tuple(slice(at, at + size) for at, size in zip(offset, sizes, strict=True))
-            tile = Tile(tuple(place), box, Shard(device, offset, shape, replica))
-            tiles.setdefault(tile.place, tile)
+            tile = Tile(tuple(position), box, Shard(device, offset, shape, replica))
+            tiles.setdefault(tile.position, tile)
     return counts, list(tiles.values())
 
 
 def is_spread(tensor: Tensor) -> bool:
-    """Whether torch_xla would run a graph of its own to bring this computed tensor over."""
+    """True if the tensor is sharded, so that torch_xla would run a gather graph to read it."""
     return compat.sharding_text(tensor) not in ("", "{replicated}")
 
 
@@ -66,12 +66,12 @@ class LocalShards:
     def __init__(self, tensor: Tensor) -> None:
         self._shape, self._dtype = tuple(tensor.shape), tensor.dtype
         self._parts = {
-            self._bounds(() if place is ... else tuple(place)): part
-            for place, part in compat.local_shards(tensor)
+            self._bounds(() if position is ... else tuple(position)): part
+            for position, part in compat.local_shards(tensor)
         }
 
     def read(self, box: Box) -> Tensor | None:
-        """None if some of it is on another host."""
+        """None if part of `box` is on another host."""
         wanted = self._bounds(box)
         result = torch.empty([end - start for start, end in wanted], dtype=self._dtype)
         missing = result.numel()

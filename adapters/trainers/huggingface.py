@@ -1,33 +1,33 @@
 """Hugging Face's Trainer. This loads with `transformers.trainer`, not with `transformers`."""
 
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from transformers.trainer_callback import CallbackHandler, TrainerCallback, TrainerState
 
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Runtime
 from debug_agent.adapters.trainers import compat
 from debug_agent.adapters.trainers.steps import TrainerAdapter, instances
 
 
 class HuggingFaceAdapter(TrainerAdapter):
+    framework = "transformers.trainer"
     counter = "Trainer.state.global_step"
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._defaults = compat.default_callbacks()
-        self._defaults.append(DebugAgentCallback)
-        for handler in instances(CallbackHandler):
-            if not any(isinstance(known, DebugAgentCallback) for known in handler.callbacks):
-                handler.add_callback(DebugAgentCallback)
+        defaults = compat.default_callbacks()
+        defaults.append(DebugAgentCallback)
+        runtime.frameworks.patches.on_undo(partial(_withdraw, defaults))
+        self.join(instances(CallbackHandler), DebugAgentCallback)
 
-    def close(self) -> None:
-        with suppress(ValueError):
-            self._defaults.remove(DebugAgentCallback)
+
+def _withdraw(defaults: list[Any]) -> None:
+    defaults[:] = [callback for callback in defaults if callback is not DebugAgentCallback]
 
 
 class DebugAgentCallback(TrainerCallback):
-    """It is no `ExportableState`, so checkpoints do not mention it.
+    """Not an `ExportableState`, so checkpoints do not mention this callback.
 
     A step lasts until the next begins, and so holds the evaluation that follows its update.
     """
@@ -46,6 +46,9 @@ class DebugAgentCallback(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         HuggingFaceAdapter.start(state)
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        HuggingFaceAdapter.note("grad_norm", (kwargs.get("logs") or {}).get("grad_norm"))
 
     def on_train_end(self, args: Any, state: TrainerState, control: Any, **kwargs: Any) -> None:
         HuggingFaceAdapter.start(state)

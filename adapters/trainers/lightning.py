@@ -2,21 +2,20 @@
 
 from lightning.pytorch import Callback, Trainer
 
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.trainers.lightning_hooks import Hooks
+from debug_agent.adapters.sdk import Runtime
+from debug_agent.adapters.trainers.lightning_hooks import LightningHooks
 from debug_agent.adapters.trainers.steps import TrainerAdapter, instances
 
 
 class LightningAdapter(TrainerAdapter):
+    framework = "lightning.pytorch"
     counter = "Trainer.global_step"
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self.callback = DebugAgentCallback
-        for trainer in instances(Trainer):
-            if hasattr(trainer, "callbacks"):  # not one whose constructor has raised
-                DebugAgentCallback.join(trainer)
+        self.join(instances(Trainer), DebugAgentCallback)
 
 
-class DebugAgentCallback(Hooks, Callback):
+class DebugAgentCallback(LightningHooks, Callback):
     adapter = LightningAdapter

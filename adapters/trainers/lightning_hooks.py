@@ -2,40 +2,33 @@
 
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from debug_agent.adapters.core.session import session
+from debug_agent.adapters.sdk import current_adapter
 
 if TYPE_CHECKING:
     from debug_agent.adapters.trainers.steps import TrainerAdapter
 
 
-class Hooks:
-    """It has no `state_dict`, so checkpoints do not mention it.
+class LightningHooks:
+    """The callback's hooks. There is no `state_dict`, so checkpoints do not mention the callback.
 
     A step lasts until the next begins, and so holds the validation that follows its update.
     """
 
     adapter: ClassVar[type["TrainerAdapter"]]
 
-    @classmethod
-    def join(cls, trainer: Any) -> None:
-        if not any(isinstance(known, cls) for known in trainer.callbacks):
-            trainer.callbacks = [*trainer.callbacks, cls()]
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         self.adapter.prepare(pl_module)
 
-    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_sanity_check_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self.adapter.start(trainer)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self.adapter.start(trainer)
 
-    def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
-    ) -> None:
+    def on_train_batch_start(self, trainer: Any, *_: Any, **__: Any) -> None:
         self.adapter.start(trainer)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         self.adapter.start(trainer)
 
 
@@ -48,6 +41,6 @@ def for_pytorch_lightning() -> list[object]:
 
 
 def _callbacks(package: str) -> list[object]:
-    """Lightning calls these two through its `callbacks_factory` entry points."""
-    adapter: Any = session.runtime and session.runtime.frameworks.adapters.get(package)
+    """Lightning calls the two functions above through its `callbacks_factory` entry points."""
+    adapter = current_adapter(package)
     return [] if adapter is None else [adapter.callback()]

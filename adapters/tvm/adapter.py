@@ -1,8 +1,7 @@
 """Puts the parts of the TVM adapter together."""
 
-import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import tvm
@@ -11,17 +10,13 @@ from tvm import relax
 from tvm.relax.frontend import nn
 from tvm_ffi import Array, Tensor
 
-from debug_agent.adapters.core.adapter import Adapter
-from debug_agent.adapters.core.plan import Graph
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.core.trees import leaves
-from debug_agent.adapters.tvm import compat, frontend, machines, measure, twins
+from debug_agent.adapters.sdk import Adapter, Later, ListingOptions, Runtime, Site, leaves
+from debug_agent.adapters.tvm import compat, frontend, machines, measure, variants
 from debug_agent.adapters.tvm.debug_calls import DebugCalls
 from debug_agent.adapters.tvm.gates import Gates
 from debug_agent.adapters.tvm.listing import Listing
 from debug_agent.adapters.tvm.specs import ENTER, FRAMEWORK
-from debug_agent.adapters.tvm.steps import Steps
+from debug_agent.adapters.tvm.steps import StepCounter
 from debug_agent.adapters.tvm.visits import OpenVisit
 
 
@@ -30,23 +25,20 @@ class TvmAdapter(Adapter):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        steps = Steps(runtime)
-        self._measurer = measure.Measurer(runtime)
-        self.debug_calls = DebugCalls(runtime, self._measurer)
-        self.gates = Gates(runtime, self._measurer, steps)
-        self.machines = machines.Machines(runtime, self._measurer, self.debug_calls, steps)
-        self._listed: set[tuple[Graph, str]] = set()
-        self._hooks = ExitStack()
-        self._hooks.callback(self.debug_calls.close)
-        export = frontend.exporting(runtime, compat.Exporter.build, self.list_functions)
-        build = self._listing_first(relax.build)
-        for owner, name, replacement in [
-            (compat.Exporter, "build", export),
-            (relax, "build", build),
-            (relax.vm_build, "build", build),
-            (relax.VirtualMachine, "__init__", self._discovering(relax.VirtualMachine.__init__)),
-        ]:
-            self._hooks.enter_context(compat.replaced(owner, name, replacement))
+        guard, steps, sites = runtime.guard, runtime.steps, runtime.sites
+        counter = StepCounter(steps)
+        self._measurer = measurer = measure.Measurer(runtime.recorder, runtime.tensors)
+        self.debug_calls = DebugCalls(guard, steps, sites, runtime.callbacks, measurer)
+        self.gates = Gates(steps, sites, measurer, counter)
+        self.machines = machines.Machines(guard, sites, measurer, self.debug_calls, counter)
+        self._listed: set[tuple[ListingOptions, str]] = set()
+        patches = runtime.frameworks.patches
+        patches.on_undo(self.debug_calls.close)
+        export = partial(frontend.gated_export, guard, self.list_functions)
+        patches.wrap(*compat.exporter(), export)
+        patches.wrap(relax, "build", self._list_and_build)
+        patches.wrap(*compat.builder(), self._list_and_build)
+        patches.wrap(relax.VirtualMachine, "__init__", self._make_machine)
 
     def adopt(self, model: object, name: str) -> bool:
         vm = getattr(model, "vm", model)  # what `nn.Module.jit` returns has one
@@ -57,36 +49,39 @@ class TvmAdapter(Adapter):
 
     def inspect(self, value: Any, site: Site, extras: tuple[Any, ...]) -> Any:
         if leaves(value, frontend.SYMBOLIC):
-            frontend.emit_inspect(self.runtime, site, value, extras)
-        elif site.watch is not None:
-            visit = OpenVisit(self.runtime, self._measurer, site, site.watch, [])
+            frontend.emit_inspect(self.runtime.guard, site, value, extras)
+        elif site.request is not None:
+            visit = OpenVisit(self._measurer, site, site.request, [])
             visit.end(measure.tensors_in(value), extras)
         return value
 
-    def fetch(self, tensor: Any, deliver: Callable[[NDArray[Any]], None]) -> None:
+    def fetch_later(self, tensor: Any) -> Later[NDArray[Any]]:
         if isinstance(tensor, Tensor) and measure.is_readable(tensor):
-            deliver(measure.copy_to_host(tensor))
-        else:
-            self.runtime.recorder.outbox.lose("notes")
+            return lambda deliver, _lost: deliver(measure.copy_to_host(tensor))
+        return lambda _deliver, lost: lost(measure.UNREADABLE)
 
     def end_step(self) -> None:
         self.gates.end_step()
 
     def remarks(self) -> list[str]:
-        waits = "each probed tensor is copied to the host, which waits for its device"
-        return [waits] if self._measurer.has_waited else []
-
-    def close(self) -> None:
-        self._hooks.close()
+        remarks = list(compat.faults)
+        asked = {kind for state in self.runtime.sites.live for kind in state.probe.tensors}
+        if lacking := sorted(asked & {"unclipped_grad", "attention_logits", "unit_peaks"}):
+            remarks.append(f"TVM's sites have no {' or '.join(lacking)}")
+        if self._measurer.has_waited:
+            remarks.append("each probed tensor is copied to the host, which waits for its device")
+        if self._measurer.has_timed_a_dispatch:
+            remarks.append("a span on a device is the time of the dispatch, not of the kernels")
+        return remarks
 
     def list_functions(self, mod: tvm.IRModule) -> None:
         """Stores a listing of each Relax function for each `[graph.*]`, once."""
         runtime = self.runtime
         with runtime.guard:
-            runtime.wake()
-            if runtime.closed or not (sections := runtime.offered.graphs):
+            runtime.steps.wake()
+            if runtime.steps.closed or not (sections := runtime.steps.offered.graphs):
                 return
-            for name, function in twins.own_functions(mod).items():
+            for name, function in variants.own_functions(mod).items():
                 listing = Listing(name, function)
                 digest = listing.hash()
                 for options in sections:
@@ -95,28 +90,19 @@ class TvmAdapter(Adapter):
                         text = listing.text(options)
                         runtime.recorder.listing(options.name, digest, FRAMEWORK, text)
 
-    def _listing_first(self, build: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(build)
-        def listing(mod: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(mod, tvm.IRModule):
-                self.list_functions(mod)
-            return build(mod, *args, **kwargs)
+    def _list_and_build(
+        self, build: Callable[..., Any], mod: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if isinstance(mod, tvm.IRModule):
+            self.list_functions(mod)
+        return build(mod, *args, **kwargs)
 
-        return listing
-
-    def _discovering(self, initialize: Callable[..., None]) -> Callable[..., None]:
+    def _make_machine(
+        self, initialize: Any, vm: Any, rt_mod: Any, *args: Any, **kwargs: Any
+    ) -> None:
         """Instruments each new VM, unless its executable has sites of its own."""
-
-        @functools.wraps(initialize)
-        def discovering(vm: Any, rt_mod: Any, *args: Any, **kwargs: Any) -> None:
-            initialize(vm, rt_mod, *args, **kwargs)
-            with self.runtime.guard:
-                found = self.runtime.discovers and not self.runtime.closed
-                if (
-                    found
-                    and not machines.is_remote(vm)
-                    and not compat.calls_function(rt_mod, ENTER)
-                ):
-                    machines.convert(vm, machines.Probing(relays_debug_calls=False))
-
-        return discovering
+        initialize(vm, rt_mod, *args, **kwargs)
+        with self.runtime.guard:
+            found = self.runtime.sites.discovers and not machines.is_remote(vm)
+            if found and not compat.calls_function(rt_mod, ENTER):
+                machines.convert(vm, machines.VmState(relays_debug_calls=False))

@@ -6,13 +6,14 @@ from typing import Literal
 
 from tvm import relax
 
-from debug_agent.adapters.tvm import compat, weave
-from debug_agent.adapters.tvm.origins import Visit, origins
-from debug_agent.adapters.tvm.specs import Place, Spec
-from debug_agent.adapters.tvm.weave import Taps, Values
+from debug_agent.adapters.tvm import compat, editing
+from debug_agent.adapters.tvm.editing import Taps, Values
+from debug_agent.adapters.tvm.imported import ImportedCall
+from debug_agent.adapters.tvm.origins import origins
+from debug_agent.adapters.tvm.specs import SiteSpec, TapSpec
 
-Wanted = Callable[[Place, bool], bool]
-"""Whether a place gets a tap, given whether it is a single op."""
+Wanted = Callable[[SiteSpec, bool], bool]
+"""Whether a site gets a tap. The second argument is True for a single op."""
 
 _CALLS_ITS_FIRST_ARGUMENT = "relax.call_"
 _UNINITIALIZED = ("relax.builtin.", "relax.memory.", "relax.vm.")
@@ -22,17 +23,17 @@ def choose_taps(name: str, function: relax.Function, wanted: Wanted) -> Taps:
     root = origins.of(function.body)
     if root is None:
         return _at_bindings(name, function, wanted)
-    return _AtVisits(function, wanted).place(root)
+    return _AtImportedCalls(function, wanted).add_taps(root)
 
 
 def callee_and_arguments(call: relax.Call) -> tuple[str, list[relax.Expr]]:
-    """Sees through `call_tir` and its kin to the function that they call."""
-    name, arguments = weave.name_of(call.op), list(call.args)
+    """For `call_tir` and similar ops, returns the function that they call."""
+    name, arguments = editing.name_of(call.op), list(call.args)
     if not (name.startswith(_CALLS_ITS_FIRST_ARGUMENT) and arguments):
         return name, arguments
     callee, *rest = arguments
     bundled = rest and isinstance(rest[0], relax.Tuple)
-    return weave.name_of(callee) or name, [*rest[0].fields, *rest[1:]] if bundled else rest
+    return editing.name_of(callee) or name, [*rest[0].fields, *rest[1:]] if bundled else rest
 
 
 def source_of(binding: relax.Binding) -> str:
@@ -44,9 +45,9 @@ def source_of(binding: relax.Binding) -> str:
 
 def _at_bindings(name: str, function: relax.Function, wanted: Wanted) -> Taps:
     taps, uses = Taps(), Counter[str]()
-    for binding in weave.bindings_of(function.body):
+    for binding in editing.bindings_of(function.body):
         variable, call = binding.var, binding.value
-        if not (isinstance(call, relax.Call) and weave.holds_tensors(variable.ty)):
+        if not (isinstance(call, relax.Call) and editing.holds_tensors(variable.ty)):
             continue
         op, arguments = callee_and_arguments(call)
         if op.startswith(_UNINITIALIZED):
@@ -54,22 +55,22 @@ def _at_bindings(name: str, function: relax.Function, wanted: Wanted) -> Taps:
         repeat = uses[variable.name]
         uses[variable.name] += 1
         label = f"{variable.name}_{repeat}" if repeat else variable.name
-        place = Place(f"{name}.{label}", op, source_of(binding))
-        if not wanted(place, True):
-            taps.untapped.append(place)
+        site_spec = SiteSpec(f"{name}.{label}", op, source_of(binding))
+        if not wanted(site_spec, True):
+            taps.untapped.append(site_spec)
             continue
         inputs = [
             (str(index), argument)
             for index, argument in enumerate(arguments)
-            if isinstance(argument, relax.Var) and weave.holds_tensors(argument.ty)
+            if isinstance(argument, relax.Var) and editing.holds_tensors(argument.ty)
         ]
-        taps.before[compat.identity(variable)].append(_tap(place, "before", inputs))
-        taps.after[compat.identity(variable)].append(_tap(place, "after", [("", variable)]))
+        taps.before[compat.identity(variable)].append(_tap(site_spec, "before", inputs))
+        taps.after[compat.identity(variable)].append(_tap(site_spec, "after", [("", variable)]))
     return taps
 
 
-class _AtVisits:
-    """Goes through the visits in order. Each tap follows the latest binding seen so far."""
+class _AtImportedCalls:
+    """Taps imported modules and ops in call order, each after the latest binding seen so far."""
 
     def __init__(self, function: relax.Function, wanted: Wanted) -> None:
         self._wanted = wanted
@@ -80,19 +81,19 @@ class _AtVisits:
         self._positions |= {variable: index for index, variable in enumerate(self._bound)}
         self._position = -1
 
-    def place(self, visit: Visit) -> Taps:
-        inputs, outputs = self._surviving(visit.inputs), self._surviving(visit.outputs)
-        tapped = bool(outputs) and self._wanted(visit.place, bool(visit.place.op))
+    def add_taps(self, imported: ImportedCall) -> Taps:
+        inputs, outputs = self._surviving(imported.inputs), self._surviving(imported.outputs)
+        tapped = bool(outputs) and self._wanted(imported.site_spec, bool(imported.site_spec.op))
         if tapped:
             self._advance(inputs)
-            self._add(_tap(visit.place, "before", inputs))
+            self._add(_tap(imported.site_spec, "before", inputs))
         else:
-            self._taps.untapped.append(visit.place)
-        for inner in visit.inside:
-            self.place(inner)
+            self._taps.untapped.append(imported.site_spec)
+        for inner in imported.inside:
+            self.add_taps(inner)
         self._advance(outputs)
         if tapped:
-            self._add(_tap(visit.place, "after", outputs))
+            self._add(_tap(imported.site_spec, "after", outputs))
         return self._taps
 
     def _surviving(self, values: Values) -> Values:
@@ -109,6 +110,6 @@ class _AtVisits:
             self._taps.after[self._bound[self._position]].append(tap)
 
 
-def _tap(place: Place, edge: Literal["before", "after"], values: Values) -> relax.Binding:
-    spec = Spec(place, edge, tuple(path for path, _ in values))
-    return weave.tap(spec, (value for _, value in values))
+def _tap(site_spec: SiteSpec, edge: Literal["before", "after"], values: Values) -> relax.Binding:
+    spec = TapSpec(site_spec, edge, tuple(path for path, _ in values))
+    return editing.tap(spec, (value for _, value in values))

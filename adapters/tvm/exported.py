@@ -10,19 +10,18 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from tvm import relax
 
-from debug_agent.adapters.core.sites import ROOT
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.sdk import ROOT, leaves
 from debug_agent.adapters.torch.compat import plain_path
 from debug_agent.adapters.torch.graphs.origins import origin_of, user_frames
 from debug_agent.adapters.torch.graphs.traces import parse_frames
-from debug_agent.adapters.tvm.origins import Visit
-from debug_agent.adapters.tvm.specs import Place
-from debug_agent.adapters.tvm.weave import Values
+from debug_agent.adapters.tvm.editing import Values
+from debug_agent.adapters.tvm.imported import ImportedCall
+from debug_agent.adapters.tvm.specs import SiteSpec
 
 Nodes = Iterable[tuple[str, fx.Node]]
 
 
-def trace_program(program: ExportedProgram, values: Mapping[fx.Node, Any]) -> Visit:
+def trace_program(program: ExportedProgram, values: Mapping[fx.Node, Any]) -> ImportedCall:
     """`values` holds what each node became in Relax."""
     return _Tracer(program, values).root()
 
@@ -37,7 +36,7 @@ class _Tracer:
         self._returned = set(program.graph_signature.user_outputs)
         self._calls: Counter[str] = Counter()
 
-    def root(self) -> Visit:
+    def root(self) -> ImportedCall:
         nodes = [node for node in self._nodes.values() if node.op == "call_function"]
         located = next((node for node in nodes if _stack(node)), None)
         kind, source = "Module", ""
@@ -45,29 +44,33 @@ class _Tracer:
             frames = user_frames(parse_frames(located.meta.get("stack_trace")))
             kind = _type_name(_stack(located)[0][2])
             source = f"{frames[0].file}:{frames[0].line}" if frames else ""
-        place = Place(ROOT, kind, source)
+        site = SiteSpec(ROOT, kind, source)
         signature, layout = self._program.graph_signature, self._program.call_spec
         inputs = self._arguments(layout.in_spec, signature.user_inputs)
         outputs = leaves(self._nested(layout.out_spec, signature.user_outputs), fx.Node)
-        inside = self._inside(place, nodes, 1)
-        return Visit(place, self._lowered(inputs), self._lowered(outputs), inside)
+        inside = self._inside(site, nodes, 1)
+        return ImportedCall(site, self._lowered(inputs), self._lowered(outputs), inside)
 
-    def _inside(self, place: Place, nodes: Sequence[fx.Node], depth: int) -> tuple[Visit, ...]:
-        visits: list[Visit] = []
+    def _inside(
+        self, site: SiteSpec, nodes: Sequence[fx.Node], depth: int
+    ) -> tuple[ImportedCall, ...]:
+        calls: list[ImportedCall] = []
         ordinals: Counter[str] = Counter()
         for entries, group in groupby(nodes, lambda node: _stack(node)[depth : depth + 1]):
             if entries:
-                visits.append(self._module(entries[0], list(group), depth))
+                calls.append(self._module(entries[0], list(group), depth))
                 continue
             for node in group:
                 if op := str(getattr(node.target, "overloadpacket", "")):
-                    visits += self._op(place, node, op, ordinals[op])
+                    calls += self._op(site, node, op, ordinals[op])
                     ordinals[op] += 1
-        return tuple(visits)
+        return tuple(calls)
 
-    def _module(self, entry: tuple[str, str, str], nodes: list[fx.Node], depth: int) -> Visit:
+    def _module(
+        self, entry: tuple[str, str, str], nodes: list[fx.Node], depth: int
+    ) -> ImportedCall:
         _, path, kind = entry
-        place = Place(plain_path(path) or ROOT, _type_name(kind), _call_line(nodes[0], depth))
+        site = SiteSpec(plain_path(path) or ROOT, _type_name(kind), _call_line(nodes[0], depth))
         call = self._calls[path]
         self._calls[path] += 1
         inputs: Nodes
@@ -78,8 +81,8 @@ class _Tracer:
             outputs = leaves(returned, fx.Node)
         else:
             inputs, outputs = self._crossing(nodes)
-        inside = self._inside(place, nodes, depth + 1)
-        return Visit(place, self._lowered(inputs), self._lowered(outputs), inside)
+        inside = self._inside(site, nodes, depth + 1)
+        return ImportedCall(site, self._lowered(inputs), self._lowered(outputs), inside)
 
     def _crossing(self, nodes: list[fx.Node]) -> tuple[Nodes, Nodes]:
         """The tensors that enter and leave a module, whose signature the graph does not have."""
@@ -98,14 +101,14 @@ class _Tracer:
         ]
         return _numbered(entering, "0"), _numbered(leaving, "")
 
-    def _op(self, enclosing: Place, node: fx.Node, op: str, ordinal: int) -> list[Visit]:
+    def _op(self, enclosing: SiteSpec, node: fx.Node, op: str, ordinal: int) -> list[ImportedCall]:
         picks = [(str(u.args[1]), u) for u in node.users if u.target is operator.getitem]
         outputs = [(path, n) for path, n in picks or [("", node)] if _is_tensor(n)]
         inputs = leaves(dict(enumerate(node.args)) | dict(node.kwargs), fx.Node)
-        place = enclosing._replace(op=op, ordinal=ordinal, op_source=origin_of(node).source)
+        site = enclosing._replace(op=op, ordinal=ordinal, op_source=origin_of(node).source)
         frames = tuple((f.file, f.line) for f in parse_frames(node.meta.get("stack_trace")))
-        visit = Visit(place, self._lowered(inputs), self._lowered(outputs), frames=frames)
-        return [visit] if outputs else []
+        call = ImportedCall(site, self._lowered(inputs), self._lowered(outputs), frames=frames)
+        return [call] if outputs else []
 
     def _arguments(self, layout: Any, names: Iterable[object]) -> Nodes:
         args, kwargs = self._nested(layout, names)
@@ -115,7 +118,7 @@ class _Tracer:
         return layout.unflatten([self._nodes.get(str(name)) for name in names])
 
     def _lowered(self, nodes: Nodes) -> Values:
-        """Weights that became constants are left out: we must not keep them alive."""
+        """The nodes' Relax variables. Skips weights that became constants, so they can be freed."""
         found = ((path, self._values.get(node)) for path, node in nodes if _is_tensor(node))
         return [(path, value) for path, value in found if isinstance(value, relax.Var)]
 
@@ -135,7 +138,7 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _numbered(nodes: Iterable[fx.Node], alone: str) -> Nodes:
-    """Several tensors are in no known order, so their paths must not pass for a tuple's indices."""
+    """Several tensors get the paths `#0`, `#1`: their order is unknown, unlike a tuple's."""
     tensors = [node for node in nodes if _is_tensor(node)]
     return [(alone if len(tensors) == 1 else f"#{i}", node) for i, node in enumerate(tensors)]
 

@@ -1,6 +1,5 @@
 """`inspect` in a Relax `nn.Module`: it leaves a tap, which gets its gate when the export ends."""
 
-import functools
 import numbers
 import traceback
 from collections.abc import Callable
@@ -10,12 +9,9 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend import nn
 
-from debug_agent.adapters.core.frames import Library, line_of
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.core.trees import leaves
-from debug_agent.adapters.tvm import compat, twins
-from debug_agent.adapters.tvm.specs import TAP, Place, Spec
+from debug_agent.adapters.sdk import Guard, Library, Site, leaves, line_of
+from debug_agent.adapters.tvm import compat, variants
+from debug_agent.adapters.tvm.specs import TAP, SiteSpec, TapSpec
 
 SYMBOLIC = (nn.Tensor, relax.Expr)
 LIBRARY = Library(tvm)
@@ -26,19 +22,19 @@ NEEDS_DEBUG = (
 )
 
 
-def emit_inspect(runtime: Runtime, site: Site, value: object, extras: tuple[Any, ...]) -> None:
+def emit_inspect(guard: Guard, site: Site, value: object, extras: tuple[Any, ...]) -> None:
     builder = relax.BlockBuilder.current()
     if builder is None:
-        runtime.guard.report(f"inspect({site.name!r}) got a Relax value outside any function")
+        guard.report(f"inspect({site.name!r}) got a Relax value outside any function")
         return
     tensors = [(path, _expression(leaf)) for path, leaf in leaves(value, SYMBOLIC)]
     computed = [_computed(extra) for extra in extras]
     constants = tuple(
-        (_constant(runtime, site, extra),) if expression is None else ()
+        (_constant(guard, site, extra),) if expression is None else ()
         for extra, expression in zip(extras, computed, strict=True)
     )
     paths = tuple(path for path, _ in tensors)
-    spec = Spec(Place(site.name, site.type, site.source), "at", paths, constants)
+    spec = TapSpec(SiteSpec(site.name, site.type, site.source), "at", paths, constants)
     arguments = [*(e for _, e in tensors), *(e for e in computed if e is not None)]
     # Pure for now, since we are in a dataflow block.
     call = relax.call_pure_packed(
@@ -47,28 +43,24 @@ def emit_inspect(runtime: Runtime, site: Site, value: object, extras: tuple[Any,
     builder.emit(call, name_hint="inspect")
 
 
-def exporting(
-    runtime: Runtime, build: Callable[..., Any], exported: Callable[[tvm.IRModule], None]
-) -> Callable[..., Any]:
-    """What takes the place of `Exporter.build`."""
-
-    @functools.wraps(build)
-    def gating(*args: Any, **kwargs: Any) -> Any:
-        try:
-            mod, *rest = build(*args, **kwargs)
-        except RuntimeError as error:
-            if compat.NO_DEBUG_MODE in str(error):
-                advice = NEEDS_DEBUG.format(_users_line(error))
-                error.args = (f"{error} {advice}",)
-                runtime.guard.report(advice)
-            raise
-        with runtime.guard:
-            exported(mod)
-            if any(map(twins.has_taps, twins.own_functions(mod).values())):
-                mod = twins.gate_module(mod)
-        return mod, *rest
-
-    return gating
+def gated_export(
+    guard: Guard, exported: Callable[[tvm.IRModule], None], build: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Wraps `Exporter.build`: lists the module, and gates the taps that `inspect` has left."""
+    try:
+        result = build(*args, **kwargs)
+    except RuntimeError as error:
+        if compat.NO_DEBUG_MODE in str(error):
+            advice = NEEDS_DEBUG.format(_users_line(error))
+            error.args = (f"{error} {advice}",)
+            guard.report(advice)
+        raise
+    with guard:
+        mod, rest = compat.split_export(result)
+        exported(mod)
+        if any(map(variants.has_taps, variants.own_functions(mod).values())):
+            return variants.gate_module(mod), *rest
+    return result
 
 
 def _expression(value: Any) -> relax.Expr:
@@ -76,7 +68,7 @@ def _expression(value: Any) -> relax.Expr:
 
 
 def _computed(extra: object) -> relax.Expr | None:
-    """None for an extra that is known now."""
+    """The Relax expression that computes an extra; None if the extra is a constant."""
     if isinstance(extra, SYMBOLIC):
         return _expression(extra)
     if not isinstance(extra, list | tuple) or not extra:
@@ -88,14 +80,14 @@ def _computed(extra: object) -> relax.Expr | None:
     return None
 
 
-def _constant(runtime: Runtime, site: Site, extra: object) -> object:
+def _constant(guard: Guard, site: Site, extra: object) -> object:
     if extra is None or isinstance(extra, bool | str):
         return extra
     if isinstance(extra, numbers.Real):
         return int(extra) if isinstance(extra, numbers.Integral) else float(extra)
     if isinstance(extra, list | tuple):
-        return [_constant(runtime, site, item) for item in extra]
-    runtime.guard.report(
+        return [_constant(guard, site, item) for item in extra]
+    guard.report(
         f"inspect({site.name!r}) cannot compile in a {type(extra).__name__}, so its callback gets "
         "None; pass tensors, shapes, numbers and strings"
     )

@@ -1,4 +1,4 @@
-"""`instrument_vm`: notices each call of a VM's functions, and follows those that are watched."""
+"""`instrument_vm`: intercepts calls of a VM's functions, and records the kernels of probed ones."""
 
 import functools
 import sys
@@ -11,15 +11,13 @@ from typing import Any
 import tvm_ffi
 from tvm.relax import VirtualMachine
 
-from debug_agent.adapters.core import switches
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Guard, Sites, WeakKeys, current_adapter, switches
 from debug_agent.adapters.tvm import compat
-from debug_agent.adapters.tvm.current import current_adapter
 from debug_agent.adapters.tvm.debug_calls import DebugCalls
-from debug_agent.adapters.tvm.kernels import Follower, Survey
+from debug_agent.adapters.tvm.kernels import FunctionKernels, KernelInstrument
 from debug_agent.adapters.tvm.measure import Measurer, tensors_in
 from debug_agent.adapters.tvm.specs import FRAMEWORK
-from debug_agent.adapters.tvm.steps import Steps
+from debug_agent.adapters.tvm.steps import StepCounter
 from debug_agent.adapters.tvm.visits import OpenVisit
 
 BYPASSED = (
@@ -32,21 +30,21 @@ NO_INSTRUCTIONS = (
 
 
 @dataclass
-class Probing:
+class VmState:
     """Kept on the VM, which may outlive any runtime."""
 
     prefix: str = ""
     relays_debug_calls: bool = True
-    """False if the VM is known to have our function for them."""
-    users_own: Any = None
-    sentry: Any = None
-    followed: bool = False
+    """False if the VM was created after `DebugCalls` replaced the builtin."""
+    user_hook: Any = None
+    bypass_detector: Any = None
+    is_instrumented: bool = False
 
 
 class ProbedMachine(VirtualMachine):  # type: ignore[misc]
-    """The class that a VM is given: it has no other hook at the start of a call."""
+    """Swapped in as a VM's class, since a VM has no other hook at the start of a call."""
 
-    probing: Probing
+    probing: VmState
 
     def __getitem__(self, key: str) -> Any:
         function = super().__getitem__(key)
@@ -62,10 +60,10 @@ class ProbedMachine(VirtualMachine):  # type: ignore[misc]
 
     def set_instrument(self, instrument: Any) -> None:
         super().set_instrument(instrument)
-        self.probing.users_own, self.probing.sentry = instrument, None
+        self.probing.user_hook, self.probing.bypass_detector = instrument, None
 
     def _run(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
-        adapter = current_adapter()
+        adapter = current_adapter("tvm")
         if adapter is None:
             return function(*args)
         return adapter.machines.run(self, self.probing.prefix + name, function, args)
@@ -84,16 +82,25 @@ def instrument_vm(vm: VirtualMachine) -> VirtualMachine:
     if is_remote(vm):
         raise ValueError("this VM runs in another process, over RPC; attach in that process")
     if not (switches.is_on(switches.DISABLE) or isinstance(vm, ProbedMachine)):
-        convert(vm, Probing())
-        _post_sentry(vm)
+        convert(vm, VmState())
+        with current_guard():
+            _detect_bypass(vm)
     return vm
+
+
+def current_guard() -> Guard:
+    """The runtime's guard, or a new guard if the program calls us before `attach`."""
+    adapter = current_adapter("tvm")
+    guard: Guard = Guard() if adapter is None else adapter.runtime.guard
+    return guard
 
 
 def is_remote(vm: VirtualMachine) -> bool:
     return bool(vm.module.kind == "rpc")
 
 
-def convert(vm: VirtualMachine, probing: Probing) -> None:
+def convert(vm: VirtualMachine, probing: VmState) -> None:
+    """Makes `vm` a `ProbedMachine` in place, keeping any subclass of the user's."""
     own = type(vm)
     vm.probing = probing
     vm.__class__ = (
@@ -101,35 +108,42 @@ def convert(vm: VirtualMachine, probing: Probing) -> None:
     )
 
 
-def _post_sentry(vm: VirtualMachine) -> None:
-    """Until the first call that we notice, an instrument tells of any call that we do not."""
-    machine = weakref.ref(vm)
+def _detect_bypass(vm: VirtualMachine) -> None:
+    """Until we first intercept a call, an instrument warns of any call that bypasses us."""
+    machine, idle = weakref.ref(vm), compat.idle_instrument()
 
     def bypassed(*_: object) -> None:
-        if (living := machine()) is not None:
-            compat.set_instrument(living, compat.idle_instrument())
-        if (adapter := current_adapter()) is not None:
-            adapter.runtime.guard.report(BYPASSED)
+        with (guard := current_guard()):
+            if (living := machine()) is not None:
+                compat.set_instrument(living, idle)
+            if current_adapter("tvm") is not None:
+                guard.report(BYPASSED)
 
-    vm.probing.sentry = tvm_ffi.convert(bypassed)  # held, since it replaces itself as it runs
-    compat.set_instrument(vm, vm.probing.sentry)
+    vm.probing.bypass_detector = tvm_ffi.convert(bypassed)  # held: it replaces itself as it runs
+    compat.set_instrument(vm, vm.probing.bypass_detector)
 
 
 class Machines:
     def __init__(
-        self, runtime: Runtime, measurer: Measurer, debug_calls: DebugCalls, steps: Steps
+        self,
+        guard: Guard,
+        sites: Sites,
+        measurer: Measurer,
+        debug_calls: DebugCalls,
+        counter: StepCounter,
     ) -> None:
-        self._runtime = runtime
+        self._guard = guard
+        self._sites = sites
         self._measurer = measurer
         self._debug_calls = debug_calls
-        self._steps = steps
-        self._surveys: weakref.WeakKeyDictionary[ProbedMachine, dict[str, Survey]]
-        self._surveys = weakref.WeakKeyDictionary()
+        self._counter = counter
+        self._functions: WeakKeys[ProbedMachine, dict[str, FunctionKernels]]
+        self._functions = WeakKeys()
 
     def run(
         self, vm: ProbedMachine, name: str, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> Any:
-        guard, visit, cleanup = self._runtime.guard, None, ExitStack()
+        guard, visit, cleanup = self._guard, None, ExitStack()
         with guard:
             visit = self._begin(vm, name, args, cleanup)
         try:
@@ -145,35 +159,42 @@ class Machines:
     def _begin(
         self, vm: ProbedMachine, name: str, args: tuple[Any, ...], cleanup: ExitStack
     ) -> OpenVisit | None:
-        runtime, probing = self._runtime, vm.probing
-        self._steps.function_called(name)
-        self._steps.depth += 1
+        probing = vm.probing
+        self._counter.function_called(name)
+        self._counter.depth += 1
         cleanup.callback(self._leave)
-        surveys = self._surveys.setdefault(vm, {})
-        if name not in surveys:
-            surveys[name] = Survey(runtime.sites.declare(name, FRAMEWORK, "function", ""))
-        survey = surveys[name]
-        relays = survey.has_debug_calls and probing.relays_debug_calls
-        # A VM that is running cannot be left without the instrument that it started a call with.
-        if not probing.followed and (relays or survey.is_wanted(runtime.sites.probes)):
-            follower = Follower(
-                runtime, self._measurer, self._debug_calls, survey, probing.users_own
+        functions = self._functions.setdefault(vm, {})
+        if name not in functions:
+            functions[name] = FunctionKernels(self._sites.declare(name, FRAMEWORK, "function", ""))
+        known = functions[name]
+        relays = known.has_debug_calls and probing.relays_debug_calls
+        # Never swap the instrument in a nested call: the running outer call still needs it.
+        if not probing.is_instrumented and (relays or known.is_wanted(self._sites.probes)):
+            instrument = KernelInstrument(
+                self._guard,
+                self._sites,
+                self._measurer,
+                self._debug_calls,
+                known,
+                probing.user_hook,
             )
-            compat.set_instrument(vm, follower)
-            probing.followed, probing.sentry = True, None
-            cleanup.callback(self._unfollow, vm, survey, follower)
-        if (watch := survey.site.watch) is None:
+            compat.set_instrument(vm, instrument)
+            probing.is_instrumented, probing.bypass_detector = True, None
+            cleanup.callback(self._remove_instrument, vm, known, instrument)
+        if (asked := known.site.request) is None:
             return None
-        return OpenVisit(runtime, self._measurer, survey.site, watch, tensors_in(args))
+        return OpenVisit(self._measurer, known.site, asked, tensors_in(args))
 
     def _leave(self) -> None:
-        self._steps.depth -= 1
+        self._counter.depth -= 1
 
-    def _unfollow(self, vm: ProbedMachine, survey: Survey, follower: Follower) -> None:
-        compat.set_instrument(vm, vm.probing.users_own)
-        vm.probing.followed = False
+    def _remove_instrument(
+        self, vm: ProbedMachine, known: FunctionKernels, instrument: KernelInstrument
+    ) -> None:
+        compat.set_instrument(vm, vm.probing.user_hook)
+        vm.probing.is_instrumented = False
         if sys.exception() is None:  # else it may have stopped short of some kernels
-            survey.finish(self._runtime.sites.probes)
-            if not follower.has_run:
-                self._runtime.guard.report(NO_INSTRUCTIONS.format(survey.site.name))
-        self._runtime.list_sites()
+            known.finish(self._sites.probes)
+            if not instrument.has_run:
+                self._guard.report(NO_INSTRUCTIONS.format(known.site.name))
+        self._measurer.recorder.list_sites()

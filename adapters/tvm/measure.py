@@ -1,21 +1,18 @@
-"""Carries out an order on TVM's tensors."""
+"""How the core gets at TVM's tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tvm_ffi import Array, DLDeviceType, Shape, Tensor
 
-from debug_agent.adapters.core import switches
-from debug_agent.adapters.core.probes import Order
-from debug_agent.adapters.core.recorder import Shot
-from debug_agent.adapters.core.rows import Subject
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.core.trees import children
-from debug_agent.adapters.native import DTYPES, summarize, summarize_array
+from debug_agent.adapters import sdk
+from debug_agent.adapters.sdk import DTYPES, children
 from debug_agent.protos.summary import unmeasured
+
+UNREADABLE = "it is not a dense array of plain numbers"
 
 Tensors = list[tuple[str, Any]]
 """Tensors, each with its path."""
@@ -41,77 +38,85 @@ def is_readable(tensor: Any) -> bool:
 
 
 def copy_to_host(tensor: Any) -> NDArray[Any]:
-    """It waits for the tensor's device."""
+    """Blocks until the tensor's device has finished."""
     if not tensor.is_contiguous():
         return np.array(np.from_dlpack(tensor), order="C")
     array: NDArray[Any] = tensor.numpy()
     return array
 
 
-class Measurer:
-    def __init__(self, runtime: Runtime) -> None:
+class _Running(threading.local):
+    causes: Sequence[sdk.Cause] = ()
+
+
+class Measurer(sdk.TensorAccess):
+    def __init__(self, recorder: sdk.Recorder, tensors: sdk.TensorRecorder) -> None:
+        self.recorder = recorder
         self.has_waited = False
         """Whether a tensor has been copied from a device."""
-        self._recorder = runtime.recorder
-        self._judge = runtime.judge
-        self._portable = switches.is_on(switches.PORTABLE)
+        self.has_timed_a_dispatch = False
+        self._tensors = tensors
+        self._running = _Running()
+        self._portable = sdk.switches.is_on(sdk.switches.PORTABLE)
+        if not self._portable:
+            self.host_reader = sdk.HostReader(Tensor, _locate, lambda: 1)
 
-    def tensor(
+    def record(
         self,
-        order: Order,
-        site: Site,
+        request: sdk.TensorRequest,
+        site: sdk.Site,
         kind: str,
         path: str,
         call: int,
         tensor: Any,
         extras: tuple[Any, ...] = (),
-        causes: Sequence[tuple[Shot, Any]] = (),
-    ) -> Shot:
-        """If a rule may come to dump the tensor, its `causes` are held along with it."""
-        recorder, dtype = self._recorder, str(tensor.dtype)
-        subject = Subject(site.name, kind, path, "forward", dtype, tuple(tensor.shape))
-        shot = recorder.shot(order, site, subject, call)
-        if not is_readable(tensor):
-            if order.needs_summary:
-                recorder.summary(shot, unmeasured(tensor.numel()))
-            if order.needs_value:
-                recorder.lose_value(shot, f"{site.name} is not a dense array of plain numbers")
-            return shot
-        remote, copy = self._portable or not is_on_host(tensor), None
-        self.has_waited |= remote
-        if order.needs_summary:
-            if remote or not tensor.is_contiguous():
-                packed = summarize_array(copy := copy_to_host(tensor), order.checksum)
-            else:
-                address, numel = tensor.data_ptr(), tensor.numel()
-                packed = summarize(address, numel, DTYPES[dtype], order.checksum, 1)
-            if order.hold_bytes and self._judge.suspects(shot, packed):
-                for suspect in [(shot, tensor), *causes]:
-                    self._hold(order, *suspect)
-            recorder.summary(shot, packed)
-        if order.needs_value:
-            self._keep(shot, tensor, copy, extras if order.call else ())
-        return shot
-
-    def _hold(self, order: Order, shot: Shot, tensor: Any) -> None:
-        def copy() -> Callable[[], NDArray[Any]]:
-            array = copy_to_host(tensor)  # now, since the VM reuses the buffer
-            return lambda: array
-
-        if is_readable(tensor):
-            self._judge.hold(order, (shot.stamp, shot.subject, shot.call), _size(tensor), copy)
-
-    def _keep(
-        self, shot: Shot, tensor: Any, copy: NDArray[Any] | None, extras: tuple[Any, ...]
+        causes: Sequence[sdk.Cause] = (),
     ) -> None:
-        size = _size(tensor) + sum(_size(extra) for _, extra in tensors_in(extras))
-        if (lease := self._recorder.lease(shot, size)) is not None:
-            array = copy_to_host(tensor) if copy is None else copy
-            self._recorder.value(shot, array, lease, tuple(map(_as_python, extras)))
+        """If a rule may later dump the tensor, its `causes` (the inputs) are kept with it."""
+        self._running.causes = causes
+        try:
+            slot = site.slots[kind, path, "forward"]
+            self._tensors.record(self, request, site, slot, call, tensor, extras)
+        finally:
+            self._running.causes = ()
+
+    def is_on_device(self, tensor: Any) -> bool:
+        return self._portable or not is_on_host(tensor)
+
+    def describe(self, tensor: Any) -> sdk.Layout:
+        return str(tensor.dtype), tuple(tensor.shape), None
+
+    def summarize(self, tensor: Any, checksum: bool, histogram: bool = False) -> bytes:
+        if not is_readable(tensor):
+            return unmeasured(tensor.numel())
+        if self._portable or (found := _locate(tensor, checksum)) is None:
+            return sdk.summarize_array(self.copy(tensor), checksum, histogram=histogram)
+        return sdk.summarize(found[0], tensor.numel(), found[1], checksum, 1, histogram)
+
+    def summarize_with_histogram(self, tensor: Any, checksum: bool) -> bytes:
+        return self.summarize(tensor, checksum, histogram=True)
+
+    def copy(self, tensor: Any) -> NDArray[Any]:
+        self.has_waited |= self.is_on_device(tensor)
+        return copy_to_host(tensor)
+
+    def why_no_copy(self, tensor: Any) -> str:
+        return "" if is_readable(tensor) else UNREADABLE
+
+    def size(self, tensor: Any, extras: tuple[Any, ...] = ()) -> int:
+        return sum(int(t.numel() * t.dtype.itemsize) for _, t in tensors_in((tensor, *extras)))
+
+    def copy_with(self, tensor: Any, extras: tuple[Any, ...]) -> sdk.Copied:
+        return self.copy(tensor), tuple(map(_as_python, extras))
+
+    def causes(self, seen: sdk.Observation) -> Sequence[sdk.Cause]:
+        return self._running.causes
 
 
-def _size(tensor: Any) -> int:
-    return int(tensor.numel() * tensor.dtype.itemsize)
+def _locate(tensor: Any, _in_order: bool) -> tuple[int, int, tuple[int, ...]] | None:
+    if is_on_host(tensor) and tensor.is_contiguous() and str(tensor.dtype) in DTYPES:
+        return tensor.data_ptr(), DTYPES[str(tensor.dtype)], tuple(tensor.shape)
+    return None
 
 
 def _as_python(extra: Any) -> Any:

@@ -1,67 +1,48 @@
 """Remembers the modules and lines behind what `from_exported_program` makes.
 
-The importer drops them, and Relax has no place for them that passes keep. Passes do keep variables,
-so we note them by variable, and leave the IRModule exactly as TVM made it.
+The importer drops this information, and Relax has no metadata that survives passes. Variables do
+survive, so we keep a side table by variable, and leave the IRModule exactly as TVM made it.
 """
 
-import functools
-import sys
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm import relax
 
-from debug_agent.adapters.core.guard import Guard
-from debug_agent.adapters.core.imports import ImportWatcher
+from debug_agent.adapters.sdk import Guard, ImportWatcher, Patches
 from debug_agent.adapters.tvm import compat
-from debug_agent.adapters.tvm.specs import Place
-from debug_agent.adapters.tvm.weave import Values, bindings_of
+from debug_agent.adapters.tvm.editing import bindings_of
+from debug_agent.adapters.tvm.imported import ImportedCall
 
 MAX_IMPORTS = 64
 
 
-class Visit(NamedTuple):
-    """One call of a module, or one op."""
-
-    place: Place
-    inputs: Values
-    outputs: Values
-    inside: tuple["Visit", ...] = ()
-    frames: tuple[tuple[str, int], ...] = ()
-    """An op's stack, outermost first."""
-
-    def ops(self) -> list["Visit"]:
-        return [self] if self.place.op else [op for inner in self.inside for op in inner.ops()]
-
-
 class Origins:
-    """It outlives any runtime, since a model may be imported before `attach`."""
+    """Outlives any runtime, since a model may be imported before `attach`."""
 
     def __init__(self) -> None:
-        # Each visit holds its variables, so no other variable can take their addresses.
-        self._imports: deque[tuple[frozenset[int], Visit]] = deque(maxlen=MAX_IMPORTS)
+        # Each call holds its variables, so no other variable can reuse their addresses.
+        self._imports: deque[tuple[frozenset[int], ImportedCall]] = deque(maxlen=MAX_IMPORTS)
 
     def start(self) -> None:
         ImportWatcher([compat.TORCH_IMPORTER], self._wrap_importer).start()
 
-    def of(self, body: relax.SeqExpr) -> Visit | None:
-        """The outermost module's visit, if this code was imported from PyTorch."""
+    def of(self, body: relax.SeqExpr) -> ImportedCall | None:
+        """The outermost module's call, if this code was imported from PyTorch."""
         bound = {compat.identity(binding.var) for binding in bindings_of(body)}
         return next((root for made, root in self._imports if not made.isdisjoint(bound)), None)
 
-    def _wrap_importer(self, module: str) -> None:
+    def _wrap_importer(self, _module: str) -> None:
         with Guard():
-            importer_type = sys.modules[module].ExportedProgramImporter
-            original = importer_type.from_exported_program
+            Patches(compat.note_fault).wrap(*compat.torch_importer(), self._import)
 
-            @functools.wraps(original)
-            def noting(importer: Any, exported_program: Any, *args: Any, **kwargs: Any) -> Any:
-                mod = original(importer, exported_program, *args, **kwargs)
-                with Guard():
-                    self._note(exported_program, importer.env)
-                return mod
-
-            importer_type.from_exported_program = noting
+    def _import(
+        self, original: Any, importer: Any, exported_program: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        mod = original(importer, exported_program, *args, **kwargs)
+        with Guard():
+            self._note(exported_program, compat.imported_values(importer))
+        return mod
 
     def _note(self, program: Any, values: dict[Any, Any]) -> None:
         from debug_agent.adapters.tvm.exported import trace_program  # it imports torch

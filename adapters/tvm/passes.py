@@ -7,12 +7,12 @@ from typing import Any
 import tvm
 from tvm import IRModule
 
-from debug_agent.adapters.core import switches
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Adapter, current_adapter, switches
 from debug_agent.adapters.tvm.bindings import choose_taps
-from debug_agent.adapters.tvm.current import current_adapter
-from debug_agent.adapters.tvm.specs import Place
-from debug_agent.adapters.tvm.twins import gate_module, own_functions
+from debug_agent.adapters.tvm.compat import IncompatibleVersion
+from debug_agent.adapters.tvm.machines import current_guard
+from debug_agent.adapters.tvm.specs import SiteSpec
+from debug_agent.adapters.tvm.variants import gate_module, own_functions
 
 
 def instrument_module(mod: Any, *, ops: bool = True) -> IRModule:
@@ -35,17 +35,21 @@ def instrument_module(mod: Any, *, ops: bool = True) -> IRModule:
             "instrument_module takes an IRModule or an ExportedProgram, not a "
             f"{type(mod).__name__}; for a model that is already built, use instrument_vm"
         )
-    if not own_functions(mod):
-        raise ValueError("the IRModule has no Relax function, and so no binding to make a site of")
-    if switches.is_on(switches.DISABLE):
+    try:
+        if not own_functions(mod):
+            raise ValueError(
+                "the IRModule has no Relax function, and so no binding to make a site of"
+            )
+        if switches.is_on(switches.DISABLE):
+            return mod
+        adapter = current_adapter("tvm")
+        if adapter is not None:
+            adapter.list_functions(mod)
+        wanted = partial(_is_wanted, adapter, ops)
+        return gate_module(mod, partial(choose_taps, wanted=wanted))
+    except IncompatibleVersion as error:
+        current_guard().report(f"instrument_module has added no sites: {error}")
         return mod
-    adapter = current_adapter()
-    if adapter is None:
-        wanted = partial(_is_wanted, None, ops)
-    else:
-        adapter.list_functions(mod)
-        wanted = partial(_is_wanted, adapter.runtime, ops)
-    return gate_module(mod, partial(choose_taps, wanted=wanted))
 
 
 def InstrumentModule(*, ops: bool = True) -> tvm.transform.Pass:
@@ -55,10 +59,10 @@ def InstrumentModule(*, ops: bool = True) -> tvm.transform.Pass:
     )
 
 
-def _is_wanted(runtime: Runtime | None, ops: bool, place: Place, is_op: bool) -> bool:
+def _is_wanted(adapter: Adapter | None, ops: bool, site_spec: SiteSpec, is_op: bool) -> bool:
     armed = ops or not is_op
-    if runtime is None:
+    if adapter is None:
         return armed
     # Taps that are off cost the same on every device, so the CPU's default holds for all.
-    armed = armed and runtime.plan.arms(place.name, on_cpu=True)
-    return armed or bool(place.declare(runtime.sites).probes)
+    armed = armed and adapter.runtime.steps.plan.arms(site_spec.name, on_cpu=True)
+    return armed or bool(site_spec.declare(adapter.runtime.sites).probes)

@@ -4,17 +4,17 @@ import hashlib
 import json
 from typing import Any, Literal, NamedTuple
 
-from debug_agent.adapters.core.sites import Site, Sites
+from debug_agent.adapters.sdk import Site, Sites
 
-# A VM that cannot find one of these names it in its error, and so names the module to import.
+# If a VM cannot find these functions, its error shows the name, and so the module to import.
 ENTER = "debug_agent.adapters.tvm.enter"
 TAP = "debug_agent.adapters.tvm.tap"
 
 FRAMEWORK = "tvm"
 
 
-class Place(NamedTuple):
-    """A site; with `op`, an op directly inside it."""
+class SiteSpec(NamedTuple):
+    """Describes a site or, if `op` is set, an op directly inside that site."""
 
     name: str
     type: str
@@ -30,10 +30,10 @@ class Place(NamedTuple):
         return sites.declare_op(site, FRAMEWORK, self.op, self.ordinal, self.op_source)
 
 
-class Spec(NamedTuple):
+class TapSpec(NamedTuple):
     """A tap's first argument. A value for each path follows it, then the computed extras."""
 
-    place: Place
+    site_spec: SiteSpec
     edge: Literal["before", "after", "at"]
     paths: tuple[str, ...]
     extras: tuple[tuple[Any, ...], ...] = ()
@@ -43,18 +43,18 @@ class Spec(NamedTuple):
         return json.dumps(self)
 
     @classmethod
-    def decode(cls, text: str) -> "Spec":
-        place, edge, paths, extras = json.loads(text)
-        return cls(Place(*place), edge, tuple(paths), tuple(map(tuple, extras)))
+    def decode(cls, text: str) -> "TapSpec":
+        site_spec, edge, paths, extras = json.loads(text)
+        return cls(SiteSpec(*site_spec), edge, tuple(paths), tuple(map(tuple, extras)))
 
 
 class Manifest(NamedTuple):
-    """What the gate at the start of a function is told."""
+    """A function's sites, as passed to the gate at the function's start."""
 
     function: str
     outermost: bool
-    tapped: tuple[Place, ...]
-    untapped: tuple[Place, ...]
+    tapped: tuple[SiteSpec, ...]
+    untapped: tuple[SiteSpec, ...]
 
     def encode(self) -> bytes:
         return json.dumps(self).encode()
@@ -65,5 +65,5 @@ class Manifest(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
         function, outermost, *groups = json.loads(data)
-        tapped, untapped = (tuple(Place(*place) for place in group) for group in groups)
+        tapped, untapped = (tuple(SiteSpec(*site_spec) for site_spec in group) for group in groups)
         return cls(function, outermost, tapped, untapped)

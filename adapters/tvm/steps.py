@@ -2,16 +2,17 @@
 
 import threading
 
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Steps
 
 
-class Steps(threading.local):
-    def __init__(self, runtime: Runtime) -> None:
+class StepCounter(threading.local):
+    def __init__(self, steps: Steps) -> None:
         self.depth = 0
-        """How many calls of instrumented VMs are running, whose gates must not count again."""
-        self._runtime = runtime
+        """How many instrumented VM calls are running. Gates inside them do not count a step."""
+        self._steps = steps
 
     def function_called(self, name: str) -> None:
-        # All functions count as one model: `prefill` must not leave `decode` in step 0 for ever.
+        # All functions count as one model. If only the first did, such as `prefill`, every later
+        # call of `decode` would stay in step 0.
         if not self.depth:
-            self._runtime.model_called(self, name)
+            self._steps.model_called(self, name)

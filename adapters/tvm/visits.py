@@ -1,57 +1,46 @@
-"""One visit to a site, be it a module, a binding, a kernel or `inspect`: its tensors and span."""
+"""Records the tensors and the span of one call of a site: module, binding, kernel or `inspect`."""
 
 import time
 from typing import Any
 
-from debug_agent.adapters.core.probes import Watch
-from debug_agent.adapters.core.recorder import Shot
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
-from debug_agent.adapters.tvm.measure import Measurer, Tensors, is_on_host
+from debug_agent.adapters.sdk import Cause, Site, SiteRequest, TensorKey, explain_skip
+from debug_agent.adapters.tvm.measure import Measurer, Tensors
 
 
 class OpenVisit:
-    """It begins when it is made."""
+    """A call of a site in progress. The constructor records the inputs, and `end` the outputs."""
 
-    def __init__(
-        self, runtime: Runtime, measurer: Measurer, site: Site, watch: Watch, inputs: Tensors
-    ) -> None:
-        self.call = runtime.clock.moment.next_call(site.name)
-        self._recorder, self._measurer = runtime.recorder, measurer
-        self._site, self._watch = site, watch
-        for state in watch.name:
-            state.trouble = "the action `name` does nothing in TVM; use `trace`"
-        self._causes: list[tuple[Shot, Any]] = []
-        if (order := watch.orders.get("input")) is not None:
+    def __init__(self, measurer: Measurer, site: Site, asked: SiteRequest, inputs: Tensors) -> None:
+        self._measurer, self._recorder = measurer, measurer.recorder
+        self._site, self._asked = site, asked
+        self.call = self._recorder.open_readings().ref.next_call(site.name)
+        explain_skip(asked.name, "the action `name` does nothing in TVM; use `trace`")
+        self._causes: list[Cause] = []
+        if (request := asked.tensors.get("input")) is not None:
             for path, tensor in inputs:
-                shot = measurer.tensor(order, site, "input", path, self.call, tensor)
-                self._causes += [(shot, tensor)] if order.hold_bytes else []
-        if watch.trace:
-            _wait_for(inputs)
+                measurer.record(request, site, "input", path, self.call, tensor)
+                if request.hold_bytes:
+                    key = TensorKey(site.name, "input", path, "forward", *measurer.describe(tensor))
+                    self._causes.append(Cause(self._recorder.stamp(), key, self.call, tensor))
+        if asked.trace:
+            self._note_device(inputs)
             self._start, self._began = self._recorder.stamp(), time.perf_counter_ns()
 
     def end(self, outputs: Tensors, extras: tuple[Any, ...] = ()) -> None:
-        if traced := self._watch.trace:
-            _wait_for(outputs)
+        if traced := self._asked.trace:
             duration = time.perf_counter_ns() - self._began
+            self._note_device(outputs)
             self._recorder.span(traced, self._site, "forward", self._start, duration)
-        if (order := self._watch.orders.get("output")) is None:
+        if (request := self._asked.tensors.get("output")) is None:
             return
         # An input that was written in place no longer shows what went in.
-        causes = [
-            (shot, given)
-            for shot, given in self._causes
-            if not any(given.same_as(tensor) for _, tensor in outputs)
-        ]
+        causes = [c for c in self._causes if not any(c.tensor.same_as(t) for _, t in outputs)]
         for path, tensor in outputs:
-            self._measurer.tensor(
-                order, self._site, "output", path, self.call, tensor, extras, causes
+            self._measurer.record(
+                request, self._site, "output", path, self.call, tensor, extras, causes
             )
 
-
-def _wait_for(tensors: Tensors) -> None:
-    """Or a span would time a kernel's launch, rather than the kernel."""
-    for _, tensor in tensors:
-        if not is_on_host(tensor):
-            tensor.device.sync()
-            return
+    def _note_device(self, tensors: Tensors) -> None:
+        """A span does not wait for the device, and TVM has no events that could be read later."""
+        if any(self._measurer.is_on_device(tensor) for _, tensor in tensors):
+            self._measurer.has_timed_a_dispatch = True

@@ -1,1 +1,2 @@
-"""Questions that are asked of a store, a file or folder for each. Nothing here prints."""
+"""Analyses that read a store: `why`, `diff`, statistics over time (`series`), and exports to
+Perfetto (`timeline`) and TensorBoard. They return values; `cli` and `ui` display them."""

@@ -37,8 +37,8 @@ _SPANS = """
         duration_ns AS duration, step, phase
     FROM spans WHERE {condition} ORDER BY track, start, duration DESC, seq
 """
-# An event is stamped when it is over. Repeats of an explanation are stored later, as a count and
-# a total time, so they are a point and not a slice.
+# An event's time is its end. Repeats of a compilation, execution or graph break are stored later,
+# as a count and a total time, so they are drawn as an instant and not as a slice.
 _EVENTS = """
     SELECT kind AS track,
         coalesce(cause, kind) || if(repeats, ' (' || count || ' more)', '') AS name,
@@ -73,7 +73,7 @@ class Timeline:
         found = store.query(_PROCESSES.format(condition=condition), run=run)
         self.processes = [Process(**row) for row in found.to_pylist()]
         self.spans = self.events = 0
-        """How many have been written."""
+        """How many spans and events have been written."""
 
     def write(self, file: IO[bytes], progress: Callable[[Process], None] = lambda _: None) -> None:
         uuids = itertools.count(1)
@@ -98,7 +98,7 @@ class Timeline:
 def _track(
     name: str, parent: int, uuids: Iterator[int], rows: Iterable[dict[str, Any]]
 ) -> Iterator[bytes]:
-    """`rows` come by start, the longer first.
+    """Encodes one track. `rows` are sorted by start time, and then longest first.
 
     Perfetto pairs an end with the latest begin, so a slice that overlaps another without being
     inside it goes on a further lane of the same name.

@@ -8,16 +8,20 @@ from typing import Annotated
 import typer
 
 from debug_agent.agent.cli import (
+    attach,
     bisect,
     check,
     diff,
+    doctor,
     gc,
     graph,
+    health,
     init,
     probe,
     query,
     report,
     run,
+    runs,
     schema,
     show,
     sites,
@@ -27,6 +31,7 @@ from debug_agent.agent.cli import (
     tensorboard,
     trace,
     ui,
+    verify,
     why,
 )
 from debug_agent.agent.cli.output import complain, say, set_up_logging
@@ -43,14 +48,17 @@ app.command()(init.init)
 app.command()(start.start)
 app.command()(stop.stop)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(attach.attach)
 app.command()(check.check)
 app.command()(schema.schema)
 app.add_typer(probe.probe, name="probe")
 app.command()(status.status)
+app.command()(runs.runs)
 app.command()(sites.sites)
 app.command()(show.show)
 app.command()(query.query)
 app.command()(why.why)
+app.command()(health.health)
 app.command()(diff.diff)
 app.command()(bisect.bisect)
 app.command()(graph.graph)
@@ -58,7 +66,9 @@ app.command()(trace.trace)
 app.command()(ui.ui)
 app.command()(report.report)
 app.command()(tensorboard.tensorboard)
+app.command()(verify.verify)
 app.command()(gc.gc)
+app.command()(doctor.doctor)
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,12 +88,17 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    """Probe a running model by editing one TOML file."""
+    """Probe a running model by editing one TOML file.
+
+    Exit codes: 0 if nothing was found, 1 for a finding, 2 for bad input or no agent.
+    DEBUG_AGENT_ADDRESS (unix:PATH or HOST:PORT) names the agent, in place of your default socket.
+    NO_COLOR=1 or TERM=dumb turns colours off.
+    """
 
 
 def main() -> None:
     set_up_logging()
-    if "run" not in sys.argv[1:2]:  # whose command must get the environment as it is
+    if "run" not in sys.argv[1:2]:  # `run` must pass the environment on unchanged
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         app(prog_name="debug-agent")

@@ -1,4 +1,4 @@
-"""Waits for the ranks to take up an edit of the config, and says why one has not."""
+"""Waits for the ranks to apply an edit of the config, and explains why a rank has not."""
 
 import socket
 import time
@@ -22,7 +22,7 @@ State = Literal["applied", "waiting", "rejected", "gone"]
 
 @dataclass(frozen=True)
 class Answer:
-    """A rank's, or without `rank` an agent's, when the edit got no further."""
+    """One rank's response to an edit. `rank` is None if the edit got no further than the agent."""
 
     state: State
     detail: str
@@ -31,8 +31,8 @@ class Answer:
     step: int | None = None
 
 
-class Follower:
-    """An agent that follows the file, as it was before the edit."""
+class FollowingAgent:
+    """An agent that follows the edited config file, with its status from before the edit."""
 
     def __init__(self, address: Address, before: "wire.Status") -> None:
         self._address = address
@@ -60,7 +60,7 @@ class Follower:
                 Answer("gone", f"{agent} has since loaded a later edit; see `debug-agent status`")
             ]
         if status.config_error:
-            # The same words as before may be about the text that the edit replaced.
+            # An unchanged error may still refer to the file as it was before the edit.
             state: State = (
                 "waiting" if status.config_error == self._before.config_error else "rejected"
             )
@@ -68,13 +68,13 @@ class Follower:
         return [Answer("waiting", f"{agent} has not loaded this edit")]
 
 
-def followers(path: Path) -> list[Follower]:
+def followers(path: Path) -> list[FollowingAgent]:
     found = {}
     for address in local_addresses(own_too=True):
         with suppress(AgentError, OSError):
             status = ask(address)
             if status and is_on_this_host(status) and path.samefile(status.config_path):
-                found[status.pid] = Follower(address, status)
+                found[status.pid] = FollowingAgent(address, status)
     return list(found.values())
 
 
@@ -83,7 +83,7 @@ def is_on_this_host(status: "wire.Status") -> bool:
 
 
 def wait(ask_all: Callable[[], list[Answer]], seconds: float) -> Iterator[list[Answer]]:
-    """Gives the answers again and again, until none is `waiting` or the time is up."""
+    """Polls and yields the answers, until none is `waiting` or the time is up."""
     deadline = time.monotonic() + seconds
     while True:
         yield (answers := ask_all())

@@ -1,12 +1,13 @@
 """Finds the running agent, and through it the store."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from debug_agent.agent.errors import AgentError, StoreError
 from debug_agent.agent.store.location import resolve
-from debug_agent.protos.address import Address, socket_directory
+from debug_agent.protos.address import ADDRESS_VARIABLE, Address, socket_directory
 
 if TYPE_CHECKING:
     from debug_agent.agent.store.reader import Store
@@ -14,10 +15,12 @@ if TYPE_CHECKING:
 
 ANSWER_SECONDS = 5.0
 STORE_SECONDS = 30.0
+LOCAL_CONFIG = Path("probes.toml")
 
 
 def ask(address: Address, *, commit: bool = False, stop: bool = False) -> "wire.Status | None":
-    """None if nothing listens there."""
+    """The status of the agent at `address`, after a commit or stop if asked. None if no agent
+    listens there."""
     if address.socket is not None and not address.socket.exists():
         return None
     import grpc
@@ -46,11 +49,13 @@ def ask(address: Address, *, commit: bool = False, stop: bool = False) -> "wire.
 
 
 def absent(remedy: str = "start one with `debug-agent start --config FILE`") -> AgentError:
+    """The error to raise when no agent is running."""
     return AgentError(f"no agent is running at {Address.from_environment().text}; {remedy}")
 
 
 def find_agent(run: str | None = None) -> "wire.Status | None":
-    """The agent that has `run`; else the one at our address; else a lone `debug-agent run`'s."""
+    """The agent that has `run`; else the agent at the configured address; else the private agent of
+    `debug-agent run`, if there is exactly one."""
     own = ask(Address.from_environment())
     if own is not None and (run is None or has_run(own, run)):
         return own
@@ -63,24 +68,39 @@ def find_agent(run: str | None = None) -> "wire.Status | None":
     return private[0] if private else None
 
 
+def find_agent_to_edit(run: str | None) -> "wire.Status | None":
+    """Like `find_agent`, but never falls back to another agent if the user has set an address."""
+    if run is None and os.environ.get(ADDRESS_VARIABLE):
+        return ask(Address.from_environment())
+    return find_agent(run)
+
+
 def has_run(status: "wire.Status", run: str) -> bool:
     return status.run == run or any(p.report.identity.run == run for p in status.processes)
 
 
-def find_store(url: str | None, run: str | None = None) -> "Store":
-    """Opens the store, with all that its agent on this node has received so far."""
+def find_store(url: str | None, run: str | None = None, *, by_config: bool = True) -> "Store":
+    """Opens the store, with all that its agent on this node has received so far.
+
+    With no agent, that is the store of ./probes.toml, if `by_config` and no address is set.
+    """
     from debug_agent.agent.store.reader import open_store
 
     if url is None:
-        if (agent := find_agent(run)) is None:
+        if (agent := find_agent(run)) is not None:
+            url = agent.store
+        elif by_config and not os.environ.get(ADDRESS_VARIABLE) and LOCAL_CONFIG.exists():
+            from debug_agent.agent.config.loader import load
+
+            url = load(LOCAL_CONFIG).store_url
+        else:
             raise absent("name the store with --store")
-        url = agent.store
     refresh(url)
     return open_store(url)
 
 
 def find_nodes(url: str | None, run: str | None) -> tuple[str, list["wire.Status"]]:
-    """A store's URL, and the last that each of its agents has said there."""
+    """The store's URL, and the latest status of each agent that writes to it."""
     from debug_agent.agent.store import layout, roster
     from debug_agent.agent.store.files import Files
 
@@ -111,6 +131,7 @@ def refresh(url: str) -> None:
 
 
 def local_addresses(*, own_too: bool) -> list[Address]:
+    """The sockets of private agents on this node; with `own_too`, the configured address first."""
     private = [Address.parse(f"unix:{path}") for path in socket_directory().glob("run-*.sock")]
     return [Address.from_environment(), *private] if own_too else private
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from debug_agent.agent.cli.options import AsJson
+from debug_agent.agent.cli.options import AsJson, Atol, Rtol
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 from debug_agent.agent.errors import AgentError
 
@@ -24,21 +24,50 @@ MEANINGS = {
 def bisect(
     program: Annotated[Path, typer.Argument(metavar="MODEL.pt2", help="From torch.export.save.")],
     backend: Annotated[
-        str, typer.Option(metavar="NAME", help="xla, stablehlo, inductor, tvm or MODULE:FUNCTION.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="inductor (torch.compile), xla (torch_xla's lazy tensors), stablehlo (torch_xla's "
+            "export), tvm (the default pipeline for llvm), or MODULE:FUNCTION for your own "
+            "function(fx_module, example_inputs), which returns a callable.",
+        ),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where the reproducer goes.")
+        Path,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="Where the reproducer goes. A name that is taken gets a number.",
+        ),
     ] = Path("reproducer"),
     imports: Annotated[
         list[str] | None,
-        typer.Option("--import", metavar="MODULE", help="Import it first. Can be repeated."),
+        typer.Option(
+            "--import",
+            metavar="MODULE",
+            help="Import this first, to register custom ops, lowerings or output classes. "
+            "Can be repeated.",
+        ),
     ] = None,
-    rtol: Annotated[float | None, typer.Option(help="Default: by dtype.")] = None,
-    atol: Annotated[float | None, typer.Option(help="Default: by dtype.")] = None,
-    context: Annotated[int, typer.Option(min=0, metavar="N", help="Ops to show around it.")] = 5,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    context: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Ops to show before and after the wrong op; 0 saves their compiles.",
+        ),
+    ] = 5,
     as_json: AsJson = False,
 ) -> None:
-    """Name the first op that a backend gets wrong. Exits with 1 if there is one."""
+    """Name the first op that a backend gets wrong. Exits with 1 if there is one.
+
+    The whole program takes one compile. Its ops are then tried alone, 64 to a compile. If the
+    program is wrong and no single op is, a binary search of about 2 log2(ops) compiles follows.
+    Loading a .pt2 file can run code from it, so bisect only files that you trust.
+    """
     engine, refusal = _load_engine()
     warnings.simplefilter("ignore", FutureWarning)  # PyTorch's, about its own code
     try:
@@ -63,7 +92,7 @@ def bisect(
 
 
 def _load_engine() -> tuple[Any, type[Exception]]:
-    """The function, and the error that it raises for bad input."""
+    """The bisect function, from its entry point, and the exception that it raises for bad input."""
     from importlib.metadata import entry_points
 
     for entry in entry_points(group="debug_agent.tools", name="bisect"):

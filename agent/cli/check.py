@@ -16,10 +16,12 @@ EXAMPLES = 3
 
 
 def check(
-    file: Annotated[Path, typer.Argument(metavar="FILE", show_default=False)],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The config.", show_default=False)],
     sites: Annotated[
         bool,
-        typer.Option("--sites", help="Try its patterns on a run's sites; exit 1 if one fails."),
+        typer.Option(
+            "--sites", help="Try the patterns on a run's sites; exit 1 if one matches nothing."
+        ),
     ] = False,
     store: Annotated[
         str | None, typer.Option("--store", metavar="URL", help="The store. Default: FILE's.")
@@ -27,9 +29,10 @@ def check(
     run: RunName = None,
     as_json: AsJson = False,
 ) -> None:
-    """Validate a config, and print it as the agent understands it.
+    """Validate a config, and print it with its defaults filled in.
 
-    --store and --run imply --sites.
+    --store and --run imply --sites. A run lists ops only inside the sites where an op probe was
+    active, so patterns for other ops cannot be tried.
     """
     import tomlkit
 
@@ -39,20 +42,20 @@ def check(
     loaded = load(file)
     Planner().plan(loaded)
     if sites or store is not None or run is not None:
-        _try(loaded, loaded.store_url if store is None else store, run, as_json)
+        _check_sites(loaded, loaded.store_url if store is None else store, run, as_json)
     elif as_json:
         print_json(loaded.understood(), indent=2)
     else:
         say(tomlkit.dumps(loaded.understood()).strip())
 
 
-def _try(loaded: "Loaded", url: str, run: str | None, as_json: bool) -> None:
-    from debug_agent.agent.config.trial import Known, try_patterns
+def _check_sites(loaded: "Loaded", url: str, run: str | None, as_json: bool) -> None:
+    from debug_agent.agent.config.trial import ListedSite, try_patterns
 
     store = find_store(url)
     run = store.find_run(run)
     rows = store.query(SQL, run=run).to_pylist()
-    known = [Known(row["site"], row["type"] or "", row["source"] or "") for row in rows]
+    known = [ListedSite(row["site"], row["type"] or "", row["source"] or "") for row in rows]
     trials = try_patterns(loaded.config, known)
     if as_json:
         print_json([asdict(trial) for trial in trials])

@@ -1,4 +1,4 @@
-"""What the shell offers for names that live in a store or a config."""
+"""Shell completion of run, site and probe names."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import AsJson, StoreUrl
+from debug_agent.agent.cli.options import AsJson, Atol, Ranks, Rtol, Steps, StoreUrl, repeatable
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from debug_agent.agent.analysis.diff import Comparison, Difference
+    from debug_agent.agent.analysis.diff import Comparison, Difference, TokenDifference
 
 PROGRESS_SECONDS = 5.0
 MOST_SITES_LISTED = 40
@@ -20,10 +20,6 @@ def _number(text: str) -> Any:
     return typer.Option(min=0, max=2**62, metavar="N", help=text)
 
 
-def _several(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=f"{text} Can be repeated.")
-
-
 def diff(
     run_a: Annotated[str, typer.Argument(metavar="RUN_A", help="The reference.")],
     run_b: Annotated[str | None, typer.Argument(metavar="[RUN_B]", help="Default: RUN_A.")] = None,
@@ -31,11 +27,18 @@ def diff(
     store_b: Annotated[
         str | None, typer.Option(metavar="URL", help="RUN_B's store, if it is another.")
     ] = None,
-    match: Annotated[list[str] | None, _several("--match", "GLOB", "Only these sites.")] = None,
-    exclude: Annotated[list[str] | None, _several("--exclude", "GLOB", "Not these sites.")] = None,
-    tensor: Annotated[list[str] | None, _several("--tensor", "KIND", "Such as output.")] = None,
-    steps: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "100-200".')] = None,
-    ranks: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "0,2-3".')] = None,
+    match: Annotated[
+        list[str] | None, repeatable("--match", "GLOB", "Only these sites, by RUN_A's names.")
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, repeatable("--exclude", "GLOB", "Not these sites.")
+    ] = None,
+    tensor: Annotated[
+        list[str] | None,
+        repeatable("--tensor", "KIND", "Only this kind of tensor, such as output."),
+    ] = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
     step_a: Annotated[int | None, _number("Compare this step of RUN_A...")] = None,
     step_b: Annotated[int | None, _number("...with this step of RUN_B.")] = None,
     rank_a: Annotated[int | None, _number("Compare this rank of RUN_A...")] = None,
@@ -43,17 +46,43 @@ def diff(
     attempt_a: Annotated[int | None, _number("RUN_A's attempt. Default: each step's last.")] = None,
     attempt_b: Annotated[int | None, _number("RUN_B's attempt.")] = None,
     renamings: Annotated[
-        list[str] | None, _several("--map", "FROM=TO", "RUN_A's names to RUN_B's: 'h.*=block_*'.")
+        list[str] | None,
+        repeatable(
+            "--map",
+            "FROM=TO",
+            "Translate RUN_A's site names to RUN_B's, as in 'h.*=block_*'. "
+            "Each rule works on the result of those before it.",
+        ),
     ] = None,
-    rtol: Annotated[float | None, typer.Option(help="Default: by dtype.")] = None,
-    atol: Annotated[float | None, typer.Option(help="Default: by dtype.")] = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
     any_layout: Annotated[
-        bool, typer.Option("--any-layout", help="Compare NCHW with NHWC, say, by statistics.")
+        bool,
+        typer.Option(
+            "--any-layout",
+            help="Compare tensors of one size but different shapes, such as NCHW and NHWC, by "
+            "their statistics. Otherwise a different shape is a finding.",
+        ),
+    ] = False,
+    with_padding: Annotated[
+        bool,
+        typer.Option(
+            "--with-padding", help="Also compare the positions that an attention mask hides."
+        ),
     ] = False,
     context: Annotated[int, _number("Rows to show before and after the difference.")] = 5,
     as_json: AsJson = False,
+    all_keys: Annotated[
+        bool, typer.Option("--all-keys", help="With --json: every key, even with no finding.")
+    ] = False,
 ) -> None:
-    """Name the first site where two runs, ranks or steps differ. Exits with 1 if there is one."""
+    """Name the first site where two runs, ranks or steps differ. Exits with 1 if there is one.
+
+    Tensors are paired by step, rank, site, kind, phase and call, and compared in the order in which
+    RUN_A executed them. Shards are merged first. A pair is compared by its dumps if both runs have
+    one, and otherwise by checksums and statistics. Without RUN_B, compare two ranks, steps or
+    attempts of RUN_A. With --json, counts and notes go to standard error.
+    """
     from debug_agent.agent.analysis import diff as analysis
 
     tolerances = analysis.Tolerances(rtol, atol)
@@ -64,23 +93,25 @@ def diff(
     result = analysis.diff(
         a,
         b,
-        analysis.Selection(match or (), exclude or (), tensor or (), steps, ranks),
+        analysis.DiffFilter(match or (), exclude or (), tensor or (), steps, ranks),
         tolerances,
         renamings=renamings or (),
         any_layout=any_layout,
+        with_padding=with_padding,
         context=context,
-        progress=_now_and_then(),
+        progress=_throttled_progress(),
     )
     if as_json:
-        print_json(_as_json(result))
-        for line in (_count(result), *result.notes):
+        print_json(_as_json(result, all_keys))
+        started = (f"started differently: {each}" for each in result.started)
+        for line in (*started, _count(result), *result.notes):
             complain(line)
     else:
         _print(result, str(a), str(b))
-    raise typer.Exit(0 if result.first is None else 1)
+    raise typer.Exit(1 if result.first or result.token else 0)
 
 
-def _now_and_then() -> Callable[[str], None]:
+def _throttled_progress() -> Callable[[str], None]:
     last = time.monotonic()
 
     def report(text: str) -> None:
@@ -92,13 +123,17 @@ def _now_and_then() -> Callable[[str], None]:
     return report
 
 
-def _as_json(result: "Difference") -> dict[str, object]:
-    def flat(c: "Comparison") -> dict[str, object]:
-        return asdict(c.a) | asdict(c.verdict) | {"rtol": c.rtol, "atol": c.atol, "b": asdict(c.b)}
-
-    first = result.first and flat(result.first) | {"around": list(map(flat, result.around))}
-    lone = {"only_a": result.only_a, "only_b": result.only_b}
-    return {"first": first} | {key: sites for key, sites in lone.items() if sites}
+def _as_json(result: "Difference", all_keys: bool) -> dict[str, object]:
+    around: dict[str, object] = {"around": [each.as_json() for each in result.around]}
+    first = result.first and result.first.as_json() | around
+    rest: dict[str, object] = {"only_a": result.only_a, "only_b": result.only_b}
+    if all_keys or first or result.token:  # scripts compare the whole answer with {"first": null}
+        rest |= {
+            "started": [asdict(each) for each in result.started],
+            "token": result.token and asdict(result.token),
+            "padding": result.padding and asdict(result.padding),
+        }
+    return {"first": first} | {key: value for key, value in rest.items() if value or all_keys}
 
 
 def _count(result: "Difference") -> str:
@@ -107,14 +142,21 @@ def _count(result: "Difference") -> str:
 
 
 def _print(result: "Difference", name_a: str, name_b: str) -> None:
+    if result.started:
+        say("the runs were started differently:")
+        for each in result.started:
+            say(f"  {each}")
+        say()
+    if result.token:
+        _print_token(result.token, name_a, name_b)
     if (first := result.first) is None:
-        say(f"no difference between {name_a} and {name_b}")
+        say(f"no {'other ' if result.token else ''}difference between {name_a} and {name_b}")
     else:
         say(f"first difference: {first.a}, step {first.a.step}, rank {first.a.rank}")
-        for name, place in ((name_a, first.a), (name_b, first.b)):
-            kind = f" ({place.type})" if place.type else ""
-            source = f" at {place.source}" if place.source else ""
-            say(f"  {name}: {place}{kind}, {place.dtype}{place.shape}{source}")
+        for name, compared in ((name_a, first.a), (name_b, first.b)):
+            kind = f" ({compared.type})" if compared.type else ""
+            source = f" at {compared.source}" if compared.source else ""
+            say(f"  {name}: {compared}{kind}, {compared.dtype}{compared.shape}{source}")
         say(f"  by {first.verdict.basis}, with rtol {first.rtol:g} and atol {first.atol:g}")
         say(f"  {first.verdict.detail}\n")
         columns = ("", "site", "basis", "abs error", "rel error", "cosine", "differs in")
@@ -128,6 +170,15 @@ def _print(result: "Difference", name_a: str, name_b: str) -> None:
             say(f"sites that only {name} has: {', '.join(sites[:MOST_SITES_LISTED])}{more}")
     for note in result.notes:
         say(note)
+
+
+def _print_token(token: "TokenDifference", name_a: str, name_b: str) -> None:
+    say(f"first token that differs: {token}")
+    say(f"  {name_a}: {token.a}")
+    say(f"  {name_b}: {token.b}")
+    if token.logit_gap is not None:
+        say(f"  the runs' logits there differ by up to {token.logit_gap:.3g}")
+    say()
 
 
 def _row(comparison: "Comparison", is_first: bool) -> tuple[object, ...]:

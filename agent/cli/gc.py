@@ -5,23 +5,38 @@ from typing import Annotated, TypeVar
 import typer
 
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import AsJson, StoreUrl
+from debug_agent.agent.cli.options import AsJson
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 from debug_agent.agent.cli.progress import progress
-from debug_agent.agent.errors import AgentError
+from debug_agent.agent.errors import AgentError, StoreError
 
 T = TypeVar("T")
 
 
 def gc(
-    store: StoreUrl = None,
+    store: Annotated[
+        str | None,
+        typer.Option(
+            "--store",
+            metavar="URL",
+            help="A directory or an fsspec URL. Default: the agent's store.",
+        ),
+    ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help='Runs last written before this, as in "30d".')
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Remove the runs last written longer ago than this, such as 30d."
+        ),
     ] = None,
     max_bytes: Annotated[
-        str | None, typer.Option(metavar="SIZE", help='The oldest runs, down to this, as in "1TB".')
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Remove the oldest runs until the rest fit in this, such as 1TB."
+        ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", "-n", help="Only list them.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", "-n", help="Only list the runs that would be removed.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove whole runs from a store, by age or size. A run that is still attached stays."""
@@ -32,14 +47,20 @@ def gc(
     limit = _parse("--max-bytes", max_bytes, parse_size)
     if age is None and limit is None:
         raise AgentError("say what to remove, with --older-than AGE, --max-bytes SIZE or both")
-    files = find_store(store).files
+    # A command that deletes must not guess its store from ./probes.toml.
+    files = find_store(store, by_config=False).files
     with progress("listing the runs") as update:
         runs = collect.list_runs(files)
         chosen = collect.choose(runs, age, limit)
+        failures = []
         if not dry_run:
-            for run in chosen:
+            for run in list(chosen):
                 update(f"removing {run.name}")
-                collect.remove(files, run)
+                try:
+                    collect.remove(files, run)
+                except PermissionError as error:
+                    failures.append(f"cannot remove run {run.name}: {error}")
+                    chosen.remove(run)
             if age is not None:
                 collect.forget_dead_nodes(files, age)
     freed = sum(run.size for run in chosen)
@@ -52,6 +73,9 @@ def gc(
             print_table(list(rows[0]), (list(row.values()) for row in rows))
         verb = "would remove" if dry_run else "removed"
         say(f"{verb} {len(rows)} of {len(runs)} runs, {freed} bytes, which leaves {left}")
+    if failures:
+        remedy = "check your permission to delete, and any lock on the files; then run gc again"
+        raise StoreError("\n".join([*failures, remedy]))
     if limit is not None and left > limit:
         complain("what is left is over --max-bytes, but belongs to runs that are still attached")
 

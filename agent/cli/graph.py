@@ -26,7 +26,7 @@ def graph(
     brief: Annotated[bool, typer.Option("--list", help="One line for each listing.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Print the listings of the graphs that were compiled or exported."""
+    """Print the listings of compiled or exported graphs that [graph.NAME] sections asked for."""
     opened = find_store(store, run)
     run = opened.find_run(run)
     rows = stored = opened.query(SQL, run=run).to_pylist()

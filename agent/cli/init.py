@@ -24,7 +24,7 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="Say what each preset is for.")] = False,
 ) -> None:
-    """Write a starting config from presets."""
+    """Write a commented config from one or more presets. --list says what each is for."""
     if listing:
         print_table(("preset", "purpose"), ((n, presets.purpose(n)) for n in presets.NAMES))
         return

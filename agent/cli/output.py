@@ -1,12 +1,10 @@
-"""Prints tables, JSON, CSV and errors. Names and messages never act as escape codes or formulas."""
+"""Prints tables, JSON, CSV and errors, escaping terminal codes and spreadsheet formulas."""
 
 import csv
-import datetime
 import decimal
 import io
 import json
 import logging
-import math
 import os
 import re
 import signal
@@ -15,6 +13,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import TextIO
 
 from debug_agent.agent.errors import AgentError
+from debug_agent.agent.json_values import jsonable
 
 BOLD, RED = "1", "31"
 
@@ -23,6 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def plain(text: str) -> str:
+    """Escapes control characters, so that a stored name cannot send codes to the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -37,9 +37,9 @@ def _write(text: str) -> None:
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
-        # Or Python would try the buffer again at exit, and report that too.
+        # Otherwise Python would flush the buffer again at exit, and report a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if isinstance(error, BrokenPipeError):  # as after `| head`; 1 would mean a finding
+        if isinstance(error, BrokenPipeError):  # as after `| head`; exit code 1 means a finding
             sys.exit(128 + signal.SIGPIPE)
         raise AgentError(f"cannot write the output: {error.strerror}; send it elsewhere") from None
 
@@ -71,27 +71,13 @@ def set_up_logging(*, daemon: bool = False) -> None:
     log.setLevel(logging.INFO if daemon else logging.WARNING)
 
 
-def jsonable(value: object) -> object:
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if isinstance(value, Mapping):
-        return {str(key): jsonable(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [jsonable(inner) for inner in value]
-    if isinstance(value, decimal.Decimal):  # as DuckDB gives a sum of integers
-        return int(value) if value == int(value) else float(value)
-    if isinstance(value, datetime.date | datetime.time):
-        return value.isoformat()
-    return value if isinstance(value, str | int | float | None) else str(value)
-
-
 def print_json(value: object, *, indent: int | None = None) -> None:
     _write(json.dumps(jsonable(value), indent=indent, allow_nan=False))
 
 
 def cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:z.6g}"
     return "" if value is None else plain(str(value)).replace("\n", "\\n").replace("\t", " ")
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 import typer
 
 from debug_agent.agent.cli import acknowledgements, completion
-from debug_agent.agent.cli.agents import absent, find_agent, has_run
-from debug_agent.agent.cli.options import AsJson, Ranks, Steps
+from debug_agent.agent.cli.agents import absent, find_agent_to_edit, has_run
+from debug_agent.agent.cli.options import AsJson, Ranks, Steps, repeatable
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.errors import AgentError, ConfigError
-from debug_agent.protos.words import ACTIONS, TENSORS
+from debug_agent.protos.enums import ACTIONS, TENSORS
 
 WAIT_SECONDS = 30
 
@@ -23,60 +23,82 @@ probe = typer.Typer(
 
 File = Annotated[
     Path | None,
-    typer.Option("--config", "-c", metavar="FILE", help="Default: the running agent's."),
+    typer.Option(
+        "--config", "-c", metavar="FILE", help="The file to edit. Default: the running agent's."
+    ),
 ]
-Run = Annotated[
+RunOption = Annotated[
     str | None, typer.Option("--run", metavar="NAME", help="Edit the file of this run's agent.")
 ]
 Wait = Annotated[
     int,
-    typer.Option(min=0, max=10**9, metavar="SECONDS", help="How long to wait; 0 only saves."),
+    typer.Option(
+        min=0, max=10**9, metavar="SECONDS", help="How long to wait for the ranks; 0 only saves."
+    ),
 ]
 Several = list[str] | None
 
 
-def _several(name: str, metavar: str, text: str, complete: Callable[..., Any] | None = None) -> Any:
-    return typer.Option(
-        name, metavar=metavar, help=f"{text} Can be repeated.", autocompletion=complete
-    )
-
-
-def _one(metavar: str, text: str) -> Any:
+def _single_option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
 
 @probe.command()
 def add(
-    name: Annotated[str, typer.Argument(metavar="NAME", show_default=False)],
-    match: Annotated[Several, _several("--match", "GLOB", "Site names.", completion.sites)] = None,
-    exclude: Annotated[
-        Several, _several("--exclude", "GLOB", "Not these.", completion.sites)
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="The probe's name.", show_default=False)
+    ],
+    match: Annotated[
+        Several, repeatable("--match", "GLOB", "The sites to probe.", completion.sites)
     ] = None,
-    types: Annotated[Several, _several("--type", "GLOB", "Such as Linear.")] = None,
-    op: Annotated[Several, _several("--op", "GLOB", "Such as aten.mm.")] = None,
-    source: Annotated[Several, _several("--source", "LINES", "Such as model.py:40-80.")] = None,
+    exclude: Annotated[
+        Several, repeatable("--exclude", "GLOB", "Sites to leave out.", completion.sites)
+    ] = None,
+    types: Annotated[
+        Several, repeatable("--type", "GLOB", "The module's class, such as Linear.")
+    ] = None,
+    op: Annotated[Several, repeatable("--op", "GLOB", "Probe these ops, such as aten.mm.")] = None,
+    source: Annotated[
+        Several, repeatable("--source", "LINES", "Probe the ops called from here: model.py:40-80.")
+    ] = None,
     actions: Annotated[
-        Several, _several("--actions", "A,B", f"Of {', '.join(ACTIONS)}.", lambda: ACTIONS)
+        Several, repeatable("--actions", "A,B", f"Any of {', '.join(ACTIONS)}.", lambda: ACTIONS)
     ] = None,
     tensors: Annotated[
-        Several, _several("--tensors", "A,B", f"Of {', '.join(TENSORS)}.", lambda: TENSORS)
+        Several, repeatable("--tensors", "A,B", f"Any of {', '.join(TENSORS)}.", lambda: TENSORS)
     ] = None,
     ranks: Ranks = None,
     steps: Steps = None,
-    every: Annotated[int | None, _one("N", "Only the steps divisible by N.")] = None,
-    runs: Annotated[Several, _several("--runs", "GLOB", "Only in these runs.")] = None,
-    limit: Annotated[int | None, _one("N", "Stop after N steps with a record.")] = None,
-    expires: Annotated[str | None, _one("TIME", "Stop after this long, such as 30m.")] = None,
-    max_bytes: Annotated[str | None, _one("SIZE", "Stop after this much, such as 2GiB.")] = None,
-    callback: Annotated[str | None, _one("NAME", "For the action call.")] = None,
-    disabled: Annotated[bool, typer.Option("--disabled", help="For a rule to enable.")] = False,
-    replace: Annotated[bool, typer.Option("--replace", help="Replace a probe so named.")] = False,
+    every: Annotated[int | None, _single_option("N", "Only the steps divisible by N.")] = None,
+    runs: Annotated[Several, repeatable("--runs", "GLOB", "Only in these runs.")] = None,
+    limit: Annotated[int | None, _single_option("N", "Stop after N steps with a record.")] = None,
+    expires: Annotated[
+        str | None, _single_option("TIME", "Stop after this long, such as 30m.")
+    ] = None,
+    max_bytes: Annotated[
+        str | None, _single_option("SIZE", "Stop after this much data from a rank, such as 2GiB.")
+    ] = None,
+    callback: Annotated[
+        str | None, _single_option("NAME", "The registered callback, for the action call.")
+    ] = None,
+    disabled: Annotated[
+        bool, typer.Option("--disabled", help="Set enabled = false, for a rule to enable it.")
+    ] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace a probe of the same name.")
+    ] = False,
     config: File = None,
-    run: Run = None,
+    run: RunOption = None,
     wait: Wait = WAIT_SECONDS,
     as_json: AsJson = False,
 ) -> None:
-    """Write a [probe.NAME] section. Exits with 1 if a rank has not taken it up."""
+    """Write a [probe.NAME] section. Exits with 1 if a rank has not applied the edit.
+
+    Each flag sets the config key of the same name. The result is validated first, and replaces the
+    file in one step. Other lines, line ends, the encoding, permissions and symbolic links stay as
+    they are; a hard link keeps the old text. Only the ranks on this node are waited for, and
+    `debug-agent status --all` shows the others.
+    """
     from debug_agent.agent.config.editing import with_probe
 
     patterns = {"match": match, "exclude": exclude, "type": types, "op": op, "source": source}
@@ -90,18 +112,24 @@ def add(
             raise ConfigError(f"there is a probe {name!r}; choose another name, or use --replace")
         return with_probe(text, name, {k: value for k, value in keys.items() if value is not None})
 
-    _carry_out(config or _agents_file(run), name, edit, wait, as_json)
+    _save_and_wait(config or _agents_file(run), name, edit, wait, as_json)
 
 
 @probe.command()
 def remove(
-    name: Annotated[str, typer.Argument(metavar="NAME", autocompletion=completion.probes)],
+    name: Annotated[
+        str,
+        typer.Argument(metavar="NAME", help="The probe's name.", autocompletion=completion.probes),
+    ],
     config: File = None,
-    run: Run = None,
+    run: RunOption = None,
     wait: Wait = WAIT_SECONDS,
     as_json: AsJson = False,
 ) -> None:
-    """Delete a [probe.NAME] section. Exits with 1 if a rank has not taken that up."""
+    """Delete a [probe.NAME] section. Exits with 1 if a rank has not applied the edit.
+
+    Comments on lines of their own stay. A probe that a rule enables cannot be removed.
+    """
     from debug_agent.agent.config.editing import with_probe
     from debug_agent.agent.config.fields import suggest
 
@@ -111,7 +139,7 @@ def remove(
             raise ConfigError(f"there is no probe {name!r}; {remedy}")
         return with_probe(text, name, None)
 
-    _carry_out(config or _agents_file(run), name, edit, wait, as_json)
+    _save_and_wait(config or _agents_file(run), name, edit, wait, as_json)
 
 
 def _one_or_list(given: Several) -> str | Several:
@@ -123,8 +151,8 @@ def _words(given: Several) -> Several:
 
 
 def _agents_file(run: str | None) -> Path:
-    if (agent := find_agent(run)) is None:
-        raise absent("name the file with --config")
+    if (agent := find_agent_to_edit(run)) is None:
+        raise absent("name the file with --config, or a live run with --run")
     if run is not None and not has_run(agent, run):
         raise AgentError(f"no agent on this node knows a run {run!r}; name the file with --config")
     if not acknowledgements.is_on_this_host(agent):
@@ -132,7 +160,7 @@ def _agents_file(run: str | None) -> Path:
     return Path(agent.config_path)
 
 
-def _carry_out(
+def _save_and_wait(
     path: Path, name: str, edit: Callable[[str, dict[str, Any]], str], wait: int, as_json: bool
 ) -> None:
     from debug_agent.agent.config.saving import rewrite

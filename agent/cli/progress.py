@@ -17,7 +17,8 @@ _ERASE = "\r\x1b[K"
 
 @contextmanager
 def progress(text: str) -> Iterator[Callable[[str], None]]:
-    """Gives a function that changes the text. The line is erased at the end; print after it."""
+    """Yields a function that updates the text. The line is erased on exit; print only after
+    that."""
     started, done = time.monotonic(), threading.Event()
 
     def update(latest: str) -> None:

@@ -2,9 +2,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from debug_agent.agent.cli import completion
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import AsCsv, AsJson, StoreUrl, at_most_one
+from debug_agent.agent.cli.options import AsCsv, AsJson, RunOrAll, StoreUrl, at_most_one
 from debug_agent.agent.cli.output import print_rows
 from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.errors import QueryError
@@ -14,28 +13,24 @@ if TYPE_CHECKING:
 
 
 def query(
-    sql: Annotated[str, typer.Argument(metavar="SQL", show_default=False)],
+    sql: Annotated[str, typer.Argument(metavar="SQL", help="The query.", show_default=False)],
     store: StoreUrl = None,
-    run: Annotated[
-        str | None,
-        typer.Option(
-            "--run",
-            metavar="NAME",
-            help="Only this run. Default: all.",
-            autocompletion=completion.runs,
-        ),
-    ] = None,
+    run: RunOrAll = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Run DuckDB SQL over the tables stats, dumps, spans, events, sites, notes and graphs."""
+    """Run DuckDB SQL over the store's tables.
+
+    They are stats, histograms, dumps, spans, events, sites, notes, graphs, processes and probes.
+    Cast BIT and BIGNUM results to VARCHAR, or they print as raw bytes.
+    """
     at_most_one(json=as_json, csv=as_csv)
     opened = find_store(store, run)
     with progress("running the query"):
         table = opened.query(sql, run=None if run is None else opened.find_run(run))
         columns: dict[str, list[object]] = {}
         for name, column in zip(table.column_names, table.columns, strict=True):
-            while name in columns:  # a join may give a name twice, and a row object cannot
+            while name in columns:  # a join may repeat a name, but dict keys must be unique
                 name = f"{name}_{len(columns)}"
             columns[name] = _values(name, column)
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -43,7 +38,7 @@ def query(
 
 
 def _values(name: str, column: "pa.ChunkedArray") -> list[object]:
-    """Python's values where it has them; for the rest, such as intervals, DuckDB's own text."""
+    """A column as Python values, or as DuckDB's text for types such as intervals."""
     import duckdb
     import pyarrow as pa
 

@@ -17,7 +17,8 @@ def report(
     store: StoreUrl = None,
     run: RunName = None,
     dumps: Annotated[
-        bool, typer.Option(help="Show the fault's dumps, and so values of your tensors.")
+        bool,
+        typer.Option(help="Draw the fault's dumps. --no-dumps leaves out your tensors' values."),
     ] = True,
 ) -> None:
     """Write a run's findings as one HTML file, which needs no network."""

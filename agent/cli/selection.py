@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from debug_agent.agent.config import globs, units
+from debug_agent.agent.config.nearest import nothing_matches
 from debug_agent.agent.errors import AgentError
-from debug_agent.protos.words import STATISTICS
+from debug_agent.protos.enums import STATISTICS
 
 if TYPE_CHECKING:
     from debug_agent.agent.store.reader import Store
@@ -28,13 +29,6 @@ def within(column: str, ranges: str | None) -> str:
     return f"({' OR '.join(tests) or 'true'})"
 
 
-def nothing_matches(pattern: str, names: Iterable[str]) -> str:
-    import difflib
-
-    nearest = difflib.get_close_matches(pattern, list(names)[:5000], n=5, cutoff=0.4)
-    return f"{pattern!r} matched nothing" + (f"; nearest: {', '.join(nearest)}" if nearest else "")
-
-
 def statistic(word: str) -> str:
     if (chosen := word.strip().lower()) not in STATISTICS:
         raise AgentError(f"{word!r} is not a statistic; use one of {', '.join(STATISTICS)}")
@@ -46,7 +40,7 @@ def measured_sites(store: "Store", run: str) -> list[str]:
 
 
 def why_no_statistics(run: str, pattern: str | None, known: Sequence[str]) -> str:
-    """For a selection that gave no row."""
+    """The message for a selection that matched no rows."""
     if not known:
         return f"run {run} has no statistics; `debug-agent status` says what each probe does"
     if pattern is not None and not matching(known, pattern):

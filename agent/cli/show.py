@@ -20,7 +20,7 @@ from debug_agent.agent.cli.selection import (
 )
 from debug_agent.agent.cli.sparklines import sparkline
 from debug_agent.agent.config.units import LARGEST
-from debug_agent.protos.words import STATISTICS
+from debug_agent.protos.enums import STATISTICS
 
 if TYPE_CHECKING:
     from debug_agent.agent.store.reader import Store
@@ -45,7 +45,7 @@ def show(
     steps: options.Steps = None,
     ranks: options.Ranks = None,
     limit: Annotated[
-        int, typer.Option(min=0, metavar="N", help="The last so many rows; 0 for all.")
+        int, typer.Option(min=0, metavar="N", help="Print the last N rows; 0 for all.")
     ] = 1000,
     trend: Annotated[
         str | None,
@@ -55,18 +55,37 @@ def show(
             autocompletion=lambda: STATISTICS,
         ),
     ] = None,
+    histogram: Annotated[
+        bool,
+        typer.Option(
+            "--histogram",
+            help="Each tensor's histogram, merged over the chosen steps and ranks, with its "
+            "imbalance or its shares of underflow and overflow.",
+        ),
+    ] = False,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new rows.")] = False,
     as_json: options.AsJson = False,
     as_csv: options.AsCsv = False,
 ) -> None:
-    """Print statistics as a table. With --follow, --json prints one object a line."""
+    """Print statistics as a table, with shards merged.
+
+    Each row ends in a sparkline of that tensor's largest magnitude over its last ten printed rows.
+    Every sparkline has its own linear scale; ! marks NaN or infinity, and a gap a step with no row.
+    A --trend has at most 40 marks. Each keeps the extreme of its steps (for mean, their average),
+    so a single spike stays visible. With --follow, --json prints one object a line.
+    """
     options.at_most_one(json=as_json, csv=as_csv)
-    options.at_most_one(trend=trend is not None, follow=follow)
+    options.at_most_one(trend=trend is not None, histogram=histogram, follow=follow)
     stat = None if trend is None else statistic(trend)
     condition = f"{within('step', steps)} AND {within('rank', ranks)}"
     limit = min(limit, LARGEST)
     opened = find_store(store, run)
     run = opened.find_run(run)
+    if histogram:
+        from debug_agent.agent.cli.histograms import show_histograms
+
+        show_histograms(opened, run, pattern, condition, as_json, as_csv)
+        return
     if follow:
         _follow(opened, run, pattern, condition, limit, as_json, as_csv)
     with progress("reading statistics"):
@@ -85,7 +104,7 @@ def show(
     elif as_csv:
         _print_csv(CSV_COLUMNS if stat is None else TREND_COLUMNS, rows)
     elif stat is None:
-        _print(COLUMNS, rows, "absmax", _Recent().curves(rows))
+        _print(COLUMNS, rows, "absmax", _RecentAbsmax().curves(rows))
     else:
         _print(TREND_COLUMNS, rows, stat, [row["values"] for row in rows])
 
@@ -99,8 +118,8 @@ def _rows(store: "Store", run: str, sites: list[str], condition: str, limit: int
     return list(reversed(store.query(sql, [sites], run=run).to_pylist()))
 
 
-class _Recent:
-    """Remembers each tensor's largest magnitude in the last rows that were printed of it."""
+class _RecentAbsmax:
+    """Keeps each tensor's absmax from its last printed rows, for the sparklines."""
 
     def __init__(self) -> None:
         self._past: defaultdict[tuple[object, ...], deque[float | None]] = defaultdict(
@@ -147,9 +166,10 @@ def _follow(
     as_json: bool,
     as_csv: bool,
 ) -> None:
-    """Goes by files, not by `seq`: results from a device arrive after later ones from the host."""
+    """Prints new rows until interrupted. It tracks files and not `seq`, since results from a device
+    can arrive after host results that have a higher `seq`."""
     seen: set[str] = set()
-    recent = _Recent()
+    recent = _RecentAbsmax()
     if as_csv:
         _print_csv(CSV_COLUMNS, [])
     while True:

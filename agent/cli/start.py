@@ -7,7 +7,10 @@ from debug_agent.protos.address import Address
 
 
 def start(config: ConfigFile) -> None:
-    """Run the agent in the foreground, until SIGTERM, Ctrl-C or `stop`."""
+    """Run the agent in the foreground, until SIGTERM, Ctrl-C or `stop`.
+
+    Use it for programs that call adapters.attach(). Before it ends, it stores what has arrived.
+    """
     import asyncio
 
     from debug_agent.agent.config.loader import load

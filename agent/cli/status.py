@@ -15,18 +15,30 @@ if TYPE_CHECKING:
     from debug_agent.protos import wire_pb2 as wire
 
 WATCH_SECONDS = 1.0
+LATEST_RUNS = 5
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
 def status(
     run: Annotated[
-        str | None, typer.Option("--run", metavar="NAME", help="Only this run. Default: all.")
+        str | None,
+        typer.Option(
+            "--run",
+            metavar="NAME",
+            help="Only this run, which may be that of a private agent. Default: all.",
+        ),
     ] = None,
     everywhere: Annotated[
         bool, typer.Option("--all", help="Every node that writes to the store.")
     ] = False,
     store: Annotated[
-        str | None, typer.Option("--store", metavar="URL", help="Like --all, with no agent here.")
+        str | None,
+        typer.Option(
+            "--store",
+            metavar="URL",
+            help="Like --all, but needs no agent on this node. It adds the state and last counts "
+            f"of the {LATEST_RUNS} latest runs, or of --run.",
+        ),
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
     as_json: AsJson = False,
@@ -65,13 +77,28 @@ def _all_nodes(store: str | None, run: str | None) -> dict[str, Any]:
     from debug_agent.agent.store.roster import is_alive
 
     url, found = find_nodes(store, run)
-    if run is not None and not (found := [node for node in found if has_run(node, run)]):
-        raise AgentError(f"no node of {url} knows a run {run!r}; leave out --run to see all")
+    found = [node for node in found if run is None or has_run(node, run)]
     nodes = [describe(node, run) | {"alive": is_alive(node)} for node in found]
-    return {
-        "store": url,
-        "nodes": sorted(nodes, key=lambda node: (node["host"] or "", node["node"])),
-    }
+    nodes.sort(key=lambda node: (node["host"] or "", node["node"]))
+    stored = {"runs": _stored_runs(url, run, nodes)} if store else {}
+    if run is not None and not (nodes or stored.get("runs")):
+        raise AgentError(f"no node of {url} knows a run {run!r}; leave out --run to see all")
+    return {"store": url, "nodes": nodes} | stored
+
+
+def _stored_runs(url: str, run: str | None, nodes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    from debug_agent.agent.analysis.runs import last_counts, list_runs
+    from debug_agent.agent.store.reader import open_store
+
+    store = open_store(url)
+    names = [name for name in store.runs() if run in (None, name)][-LATEST_RUNS:]
+    attached = [rank for node in nodes for rank in node["ranks"] if rank["connected"]]
+    found = []
+    for row in list_runs(store, names):
+        is_over = row["state"] not in ("live", "lost")
+        live = [] if is_over else [rank for rank in attached if rank["run"] == row["run"]]
+        found.append(row | last_counts(store, row["run"], live))
+    return found
 
 
 def _show(described: dict[str, Any], as_json: bool, watch: bool) -> None:
@@ -86,6 +113,8 @@ def _show(described: dict[str, Any], as_json: bool, watch: bool) -> None:
         say(described["error"])
     elif "nodes" in described:
         _print_nodes(described)
+        for run in described.get("runs", ()):
+            _print_run(run)
     else:
         _print(described)
 
@@ -95,6 +124,7 @@ def describe(found: "wire.Status", run: str | None) -> dict[str, Any]:
     ranks = []
     for process in described.pop("processes"):
         report, hello = process.pop("report"), process.pop("hello")
+        del report["life"]
         ranks.append(report.pop("identity") | {"host": hello["host"], "pid": hello["pid"]})
         ranks[-1] |= process | report
     ranks.sort(key=lambda rank: (rank["connected"], rank["run"], rank["rank"], rank["attempt"]))
@@ -102,7 +132,7 @@ def describe(found: "wire.Status", run: str | None) -> dict[str, Any]:
 
 
 def _fields(message: "Message") -> dict[str, Any]:
-    """Unlike protobuf's own JSON, it keeps 64-bit numbers as numbers. Empty text is None."""
+    """A message as a dict. Unlike protobuf's JSON, int64 stays a number, and "" becomes None."""
 
     def convert(value: Any) -> Any:
         if hasattr(value, "DESCRIPTOR"):
@@ -143,14 +173,22 @@ def _print_nodes(cluster: dict[str, Any]) -> None:
                 (node["host"], state, node["config_hash"], run, numbers, step, dropped, fired)
             )
         said = [node["config_error"], node["store_error"], *node["problems"]]
-        said += (f"rank {r['rank']}: {line}" for r in attached for line in _troubles(r))
+        said += (f"rank {r['rank']}: {line}" for r in attached for line in _rank_problems(r))
         remarks += (f"{node['host']}: {line}" for line in said if line)
     print_table(("node", "state", "config", "run", "ranks", "step", "dropped", "firings"), rows)
     for remark in remarks:
         say(remark)
 
 
-def _troubles(rank: dict[str, Any]) -> list[str]:
+def _print_run(run: dict[str, Any]) -> None:
+    say(f"\nrun {run['run']}: {run['state']}, steps {run['steps']}, ranks {run['ranks']}")
+    columns = ("name", "ranks", "matched", "fired", "dropped", "note")
+    for kind in ("probe", "rule"):
+        if own := [e | {"ranks": ",".join(map(str, e["ranks"]))} for e in run[f"{kind}s"]]:
+            print_table((kind, *columns[1:]), ([entry[c] for c in columns] for entry in own))
+
+
+def _rank_problems(rank: dict[str, Any]) -> list[str]:
     lines = []
     if rank["missed_step"] is not None:
         lines.append(
@@ -194,7 +232,7 @@ def _print_rank(rank: dict[str, Any], config_hash: str) -> None:
     for name, condition in rank["frameworks"].items():
         if condition != "not imported":
             say(f"{name}: {condition}")
-    for line in _troubles(rank):
+    for line in _rank_problems(rank):
         say(line)
     columns = ("name", "matched", "fired", "dropped", "note")
     for kind in ("probe", "rule"):

@@ -17,7 +17,7 @@ from debug_agent.agent.cli.selection import (
     within,
 )
 from debug_agent.agent.errors import AgentError
-from debug_agent.protos.words import STATISTICS
+from debug_agent.protos.enums import STATISTICS
 
 DEFAULT_STATS = "min,max,mean,std,l2,nan,inf"
 
@@ -30,7 +30,7 @@ def tensorboard(
     store: StoreUrl = None,
     run: RunName = None,
     stats: Annotated[
-        str, typer.Option(metavar="A,B", help=f"Of {', '.join(STATISTICS)}.")
+        str, typer.Option(metavar="A,B", help=f"Any of {', '.join(STATISTICS)}.")
     ] = DEFAULT_STATS,
     steps: Steps = None,
     ranks: Ranks = None,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from debug_agent.agent.cli.agents import find_store
-from debug_agent.agent.cli.options import RunName, StoreUrl
+from debug_agent.agent.cli.options import Ranks, RunName, Steps, StoreUrl
 from debug_agent.agent.cli.output import complain, say
 from debug_agent.agent.cli.progress import progress
 from debug_agent.agent.cli.selection import within
@@ -19,10 +19,14 @@ def trace(
     ] = Path("trace.pftrace"),
     store: StoreUrl = None,
     run: RunName = None,
-    steps: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "100-200".')] = None,
-    ranks: Annotated[str | None, typer.Option(metavar="RANGES", help='Such as "0,2-3".')] = None,
+    steps: Steps = None,
+    ranks: Ranks = None,
 ) -> None:
-    """Write all ranks' spans, executions, compilations and rule firings for Perfetto."""
+    """Write all ranks' spans, executions, compilations and rule firings for Perfetto.
+
+    Open the file at https://ui.perfetto.dev. --steps and --ranks keep it small. Repeats of one
+    compilation or execution are stored as a count, and show as one point: "new shape (12 more)".
+    """
     from debug_agent.agent.analysis.timeline import Timeline
 
     condition = f"{within('step', steps)} AND {within('rank', ranks)}"

@@ -1,6 +1,7 @@
 import errno
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlencode
 
@@ -8,9 +9,10 @@ import typer
 
 from debug_agent.agent.cli.agents import find_agent, find_store
 from debug_agent.agent.cli.options import RunName, StoreUrl
-from debug_agent.agent.cli.output import say
+from debug_agent.agent.cli.output import complain, say
 from debug_agent.agent.cli.status import describe
-from debug_agent.agent.errors import AgentError
+from debug_agent.agent.errors import AgentError, StoreError
+from debug_agent.agent.store.location import resolve
 
 if TYPE_CHECKING:
     from debug_agent.agent.ui.runs import Runs
@@ -24,15 +26,25 @@ def ui(
     run: RunName = None,
     port: Annotated[
         int | None,
-        typer.Option(min=0, max=65535, help=f"Default: {USUAL_PORT}, or else any free one."),
+        typer.Option(
+            min=0, max=65535, help=f"Default: {USUAL_PORT}, or any free port if that is taken."
+        ),
     ] = None,
     browse: Annotated[bool, typer.Option("--open", help="Open the page in a browser.")] = False,
 ) -> None:
-    """Serve a live web page over a store, to this machine alone, until interrupted."""
-    runs = open_runs(store, run)
-    fragment = "" if run is None else f"#/verdict?{urlencode({'run': runs.store.find_run(run)})}"
+    """Serve a live web page over a store, to this machine alone, until interrupted.
+
+    If there is no store at --store yet, the page waits for one. From another machine, forward the
+    port: ssh -L 7878:localhost:7878 HOST.
+    """
+    runs = _runs_of_future_store(store) or open_runs(store, run)
+    if run is not None and runs.has_store():
+        runs.store.find_run(run)  # refuses a name that the store does not have
+    fragment = "" if run is None else f"#/verdict?{urlencode({'run': run})}"
     with _listen(runs, port) as server, suppress(KeyboardInterrupt):
-        say(f"{server.url}{fragment} shows {runs.store.url}; Ctrl-C ends it")
+        say(f"{server.url}{fragment} shows {runs.url}; Ctrl-C ends it")
+        if not runs.has_store():
+            complain(f"there is no store at {runs.url} yet; the page waits for one")
         if browse:
             import threading
             import webbrowser
@@ -49,6 +61,21 @@ def open_runs(store: str | None, run: str | None) -> "Runs":
 
     opened = find_store(store, run)
     return Runs(opened, partial(_ask_agent, opened.url))
+
+
+def _runs_of_future_store(store: str | None) -> "Runs | None":
+    """A `Runs` that waits for the store, if `store` is a location that holds no store yet."""
+    from debug_agent.agent.store.files import Files
+    from debug_agent.agent.ui.runs import Runs
+
+    if store is None:
+        return None
+    files = Files(resolve(store, Path.cwd()))
+    runs = Runs(files, partial(_ask_agent, files.url))
+    try:
+        return None if runs.has_store() else runs
+    except OSError as error:
+        raise StoreError(f"cannot read the store at {files.url}: {error}") from None
 
 
 def _ask_agent(store: str, run: str) -> dict[str, Any] | None:

@@ -1,2 +1,2 @@
-"""From a TOML file to a plan. `loader` is the one way in, for `start`, `check` and reload alike;
-`schema` lists the keys; `plan` turns them into what adapters receive."""
+"""Turns the TOML file into a plan. `loader` parses it for `start`, `check` and reloads alike;
+`schema` lists the keys; `plan` builds the message that adapters receive."""

@@ -16,9 +16,10 @@ _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
 def with_probe(text: str, name: str, keys: Keys | None) -> str:
-    """`text` is valid TOML with its own line ends. None removes the probe."""
+    """Returns `text` with the probe set to `keys`, or removed if `keys` is None. `text` must be
+    valid TOML; its line endings are kept."""
     lines = _LINES.findall(text)
-    wanted = _meaning(text)
+    wanted = _parse_toml(text)
     probes = wanted.setdefault("probe", {})
     probes.pop(name, None)
     if keys is not None:
@@ -27,7 +28,7 @@ def with_probe(text: str, name: str, keys: Keys | None) -> str:
     for edit in (_by_lines, _inside_a_line):
         with suppress(tomllib.TOMLDecodeError):
             edited = edit(lines, end, name, keys)
-            if {"probe": {}} | (meaning := _meaning(edited)) == wanted:
+            if {"probe": {}} | (meaning := _parse_toml(edited)) == wanted:
                 return edited if meaning else f"{edited}{end * bool(edited.strip())}[store]{end}"
     raise ConfigError(f"cannot edit probe {name!r} as it is written; use [probe.NAME] sections")
 
@@ -36,12 +37,12 @@ def unix(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _meaning(text: str) -> dict[str, Any]:
+def _parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(unix(text))
 
 
 def _by_lines(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
-    """A comment on a line of its own stays: it may be about the next section."""
+    """Edits whole lines. A comment on its own line stays, as it may describe the next section."""
     own: set[int] = set()
     table: tuple[str, ...] = ()
     header = None
@@ -68,7 +69,7 @@ def _by_lines(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
 
 
 def _inside_a_line(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
-    """For `probe = { ... }`, which no later section may extend."""
+    """Edits an inline table, `probe = { ... }`, which TOML forbids a later section to extend."""
     import tomlkit
 
     document = tomlkit.parse(unix("".join(lines)))
@@ -88,5 +89,6 @@ def _key(name: str) -> str:
 
 
 def _value(value: object) -> str:
-    """JSON's strings, integers, booleans and lists are TOML too, but for a raw DEL."""
+    """Formats a TOML value. JSON's strings, integers, booleans and lists are valid TOML, except
+    that DEL must be escaped."""
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -6,29 +6,22 @@ longer than the name's length times its own.
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
-from debug_agent.protos.tables import MAX_NAME_CHARS
-
-MAX_EXPANSIONS = 4096
-MAX_EXPANDED_CHARS = 128 << 10
-MAX_NESTING = 8
-
-_NUMBERS = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
-_TOO_MANY = f"its braces give more than {MAX_EXPANSIONS} names, or too long ones; use * instead"
-
-Glob = tuple[str, ...]
-"""Characters, with no braces left. An escaped one keeps its backslash."""
+from debug_agent.agent.config import braces
+from debug_agent.agent.config.braces import Glob
 
 
 def site_regex(patterns: Sequence[str]) -> str:
     """`*` stays within one dotted segment; `**` is any number of segments, even none."""
-    return _either(_dotted(glob) for glob in _expand_all(patterns))
+    return _either(_dotted(glob) for glob in braces.expand(patterns))
 
 
 def flat_regex(patterns: Sequence[str]) -> str:
     """For names in which a dot is like any other character: types and runs."""
-    return _either(_segment(glob, ".") for glob in _expand_all(patterns))
+    return _either(_segment(glob, ".") for glob in braces.expand(patterns))
 
 
 def op_regex(patterns: Sequence[str]) -> str:
@@ -37,70 +30,43 @@ def op_regex(patterns: Sequence[str]) -> str:
 
 
 def select(names: Iterable[str], pattern: str) -> list[str]:
-    """The site names that match. An op site also goes by the part before its colon."""
-    matches = re.compile(site_regex([pattern]), re.DOTALL).fullmatch
-    return [n for n in names if n == pattern or matches(n + ".") or matches(n.split(":")[0] + ".")]
+    """The site names that match. An op site also matches if the part before its colon does.
+
+    In `SITES:OPS`, a dot in OPS is like any other character, so `:*` is any op.
+    """
+    whole: list[str] = []
+    ops_by_sites: defaultdict[str, list[str]] = defaultdict(list)
+    for glob in braces.expand([pattern]):
+        if ":" in glob:
+            colon = glob.index(":")
+            ops_by_sites[_dotted(glob[:colon] or ("*", "*"))] += _op_and_ordinal(glob[colon + 1 :])
+            with suppress(ValueError):  # as in ":**". A colon may also be part of a plain name.
+                whole.append(_dotted(glob))
+        else:
+            whole.append(_dotted(glob))
+    is_named = _matcher(whole)
+    halves = [(_matcher([sites]), _matcher(ops)) for sites, ops in ops_by_sites.items()]
+
+    def matches(name: str) -> bool:
+        site, colon, op = name.partition(":")
+        if name == pattern or is_named(name) or (colon and is_named(site)):
+            return True
+        return bool(colon) and any(is_op(op) and is_site(site) for is_site, is_op in halves)
+
+    return list(filter(matches, names))
+
+
+def regex_size(patterns: Sequence[str], *, sites: bool) -> int:
+    """Estimates the length of `site_regex` or `flat_regex`, without expanding any braces."""
+    size = 0
+    for names in braces.parse(patterns):
+        sample = _dotted(names.shortest) if sites else _segment(names.shortest, ".")
+        size += names.characters + names.count * (len(f"{sample}|") - len(names.shortest))
+    return size
 
 
 def _either(regexes: Iterable[str]) -> str:
     return "|".join(dict.fromkeys(regexes))
-
-
-def _expand_all(patterns: Sequence[str]) -> list[Glob]:
-    globs: list[Glob] = []
-    for pattern in patterns:
-        if not 0 < len(pattern) <= MAX_NAME_CHARS:
-            raise ValueError(f"a pattern must have 1 to {MAX_NAME_CHARS} characters")
-        globs += _sequence(pattern, 0, 0)[0]
-        _check_size(len(globs), sum(map(len, globs)))
-    return globs
-
-
-def _check_size(count: int, characters: int) -> None:
-    if count > MAX_EXPANSIONS or characters > MAX_EXPANDED_CHARS:
-        raise ValueError(_TOO_MANY)
-
-
-def _sequence(text: str, at: int, depth: int) -> tuple[list[Glob], int]:
-    """Expands up to the end of the text or, inside braces, of one alternative."""
-    parts: list[list[Glob]] = []
-    count, characters = 1, 0
-    while at < len(text) and not (depth and text[at] in ",}"):
-        if text[at] == "}":
-            raise ValueError(f"{text!r} has a }} with no {{; write \\}} for the character itself")
-        if text[at] == "{":
-            options, at = _braces(text, at, depth + 1)
-        else:
-            width = 2 if text[at] == "\\" else 1
-            options, at = [(text[at : at + width],)], at + width
-        characters = characters * len(options) + count * sum(map(len, options))
-        count *= len(options)
-        _check_size(count, characters)
-        parts.append(options)
-    return [tuple(itertools.chain(*choice)) for choice in itertools.product(*parts)], at
-
-
-def _braces(text: str, at: int, depth: int) -> tuple[list[Glob], int]:
-    if depth > MAX_NESTING:
-        raise ValueError(f"braces can nest at most {MAX_NESTING} deep")
-    if numbers := _NUMBERS.match(text, at):
-        first, last = int(numbers[1]), int(numbers[2])
-        if first > last:
-            raise ValueError(f"{numbers[0]} runs backwards; write {{{last}..{first}}}")
-        _check_size(last - first + 1, 0)
-        width = len(numbers[1]) if numbers[1].startswith("0") else 0
-        return [tuple(f"{n:0{width}}") for n in range(first, last + 1)], numbers.end()
-    options: list[Glob] = []
-    while at < len(text) and text[at] != "}":
-        at += 1
-        while text[at - 1 : at + 1] in (", ", "  "):  # "{a, b}"
-            at += 1
-        more, at = _sequence(text, at, depth)
-        options += more
-        _check_size(len(options), sum(map(len, options)))
-    if at >= len(text):
-        raise ValueError(f"{text!r} has a {{ that is never closed; add a }}")
-    return options, at + 1
 
 
 def _split(items: Sequence[str], separator: str) -> list[Glob]:
@@ -114,7 +80,8 @@ def _split(items: Sequence[str], separator: str) -> list[Glob]:
 
 
 def _around(gap: str, pieces: Sequence[str]) -> str:
-    """Joins fixed pieces by a repeated `gap`. The leftmost place for a middle piece is the best."""
+    """Joins fixed pieces with a repeated `gap`. The leftmost match of a middle piece is always
+    enough, so its group can be atomic."""
     if len(pieces) == 1:
         return pieces[0]
     middle = "".join(f"(?>{gap}*?{piece})" for piece in pieces[1:-1])
@@ -133,3 +100,18 @@ def _dotted(glob: Glob) -> str:
             raise ValueError(f"** must stand alone between dots in {''.join(glob)!r}, as in a.**")
         segments.append("**" if segment == ("*", "*") else _segment(segment, "[^.]"))
     return _around(r"(?:[^.]*+\.)", ["".join(piece) for piece in _split(segments, "**")])
+
+
+def _op_and_ordinal(glob: Glob) -> list[str]:
+    """The namespace and the ordinal may be left out: `mm` matches `aten.mm#0`."""
+    return [rf"(?:[^.]*\.)?{_segment(op, '.')}" for op in (glob, (*glob, "#", "*"))]
+
+
+def _matcher(regexes: Iterable[str]) -> Callable[[str], bool]:
+    matches = re.compile(_either(regexes), re.DOTALL).fullmatch
+    return lambda name: matches(f"{name}.") is not None
+
+
+def family(name: str) -> str:
+    """A pattern for the same site in every layer: `h.3.mlp` gives `h.*.mlp`."""
+    return re.sub(r"(?<![^.])[0-9]+(?![^.])", "*", re.sub(r"[\\{}*]", r"\\\g<0>", name))

@@ -18,12 +18,14 @@ Key = tuple[str, ...]
 
 
 class KeyLines:
-    """For a text that is valid TOML."""
+    """The line number of each key. The text must be valid TOML."""
 
     def __init__(self, text: str) -> None:
         self._lines: dict[Key, int] = {}
         table: Key = ()
         for line, statement in statements(text):
+            if statement.lstrip()[:1] in ("", "#"):
+                continue
             keys = list(keys_of(tomllib.loads(statement)))
             is_header = statement.lstrip().startswith("[")
             for key in keys:

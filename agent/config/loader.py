@@ -1,4 +1,4 @@
-"""The one loader."""
+"""Reads and validates a config. Every command loads through here, so all accept the same files."""
 
 import tomllib
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from debug_agent.agent.config import limits
 from debug_agent.agent.config.messages import describe_invalid, describe_syntax
 from debug_agent.agent.config.schema import Config
 from debug_agent.agent.config.text import locate, read_text
@@ -18,7 +19,7 @@ from debug_agent.protos.runs import digest
 @dataclass(frozen=True)
 class Loaded:
     path: Path | str
-    """Text for a URL."""
+    """A Path for a local file, a str for a URL."""
     text: str
     config: Config
 
@@ -38,7 +39,7 @@ class Loaded:
         return Path(resolve(spool, self.path.parent if isinstance(self.path, Path) else Path.cwd()))
 
     def understood(self) -> dict[str, Any]:
-        """The config with its defaults filled in, as a document that means the same."""
+        """The config with its defaults filled in, as an equivalent TOML document."""
         document = self.config.model_dump(mode="json", exclude_none=True)
         document["store"]["url"] = self.store_url
         document["explain"].setdefault("print_ranks", "none")
@@ -51,18 +52,20 @@ def load(path: Path | str) -> Loaded:
 
 
 def parse(path: Path | str, text: str) -> Loaded:
+    limits.check_text(path, text)
     try:
         document = tomllib.loads(text)
-        if not document:  # as it is for a moment while some editors save it
+        if not document:  # some editors empty the file for a moment while saving
             raise ConfigError(f"{path} is empty; for no probes, leave a [store] line in it")
+        limits.check_document(path, text, document)
         config = Config.model_validate(document)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(describe_syntax(path, text, error)) from None
     except ValidationError as error:
         raise ConfigError(describe_invalid(path, text, error)) from None
-    except (RecursionError, ValueError):
-        raise ConfigError(f"{path} nests too deeply, or holds too long a number") from None
-    # Not resolved: a ConfigMap's link points into a directory that each update replaces.
+    except ValueError:
+        raise ConfigError(f"{path} holds too long a number; shorten it") from None
+    # Symlinks are not resolved: each update of a Kubernetes ConfigMap replaces the link's target.
     return Loaded(path.absolute() if isinstance(path, Path) else path, text, config)
 
 

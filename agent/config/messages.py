@@ -1,4 +1,4 @@
-"""Words the errors of tomllib and pydantic for the person who edits the file."""
+"""Rewrites the errors of tomllib and pydantic as messages for the person who edits the file."""
 
 import re
 import tomllib

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Iterable
 
-from debug_agent.agent.config import globs, schema
+from debug_agent.agent.config import globs, limits, schema
 from debug_agent.agent.config.loader import Loaded
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
 from debug_agent.agent.errors import ConfigError
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.tables import MAX_MESSAGE_BYTES
+from debug_agent.protos.health import HEALTH_FIGURES
 
 
 class Planner:
@@ -34,8 +34,8 @@ class Planner:
             arm=None if arm is None else globs.site_regex(arm),
             graphs=[wire.Graph(name=name, **g.model_dump()) for name, g in config.graph.items()],
         )
-        if plan.ByteSize() > MAX_MESSAGE_BYTES // 4:
-            raise ConfigError(f"{loaded.path}: its braces give too many names; use * instead")
+        if plan.ByteSize() > limits.MAX_PLAN_BYTES:
+            raise ConfigError(f"{loaded.path}: {limits.TOO_MANY_NAMES}")
         self._since = since
         return plan
 
@@ -82,9 +82,13 @@ def _probe(name: str, probe: schema.Probe, since: float) -> wire.Probe:
 
 
 def _rule(name: str, rule: Rule) -> wire.Rule:
-    """The webhook's URL stays in the agent."""
+    """The webhook's URL is left out: it is a secret, and only the agent posts to it."""
+    watch = _watching(name, rule, rule.tensors or ())
+    if rule.stat in HEALTH_FIGURES:
+        # A release that lacks the figure does not check `stat`, but refuses an unknown action.
+        watch.actions.append(rule.stat)
     return wire.Rule(
-        watch=_watching(name, rule, rule.tensors or ()),
+        watch=watch,
         when=rule.when,
         then=rule.then,
         lookback=rule.lookback,
@@ -100,6 +104,9 @@ def _rule(name: str, rule: Rule) -> wire.Rule:
         count=rule.count or 0,
         after_seconds=rule.after or 0,
         stop_seconds=rule.stop_within,
+        note=rule.note or "",
+        checks=rule.checks or (),
+        known_replicas=bool(rule.known_replicas),
     )
 
 

@@ -1,4 +1,4 @@
-"""The text of a config as the store may keep it."""
+"""Removes secrets from a config's text before it is stored."""
 
 import tomlkit
 
@@ -7,7 +7,7 @@ from debug_agent.protos.redact import HIDDEN, without_web_addresses
 
 
 def public_text(loaded: Loaded) -> str:
-    """Without the URLs of webhooks, however they are spelt, and those in comments."""
+    """The config's text with web URLs redacted: webhooks, however quoted, and URLs in comments."""
     text = loaded.text
     if hooked := [name for name, rule in loaded.config.rule.items() if rule.webhook]:
         try:

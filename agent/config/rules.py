@@ -1,7 +1,7 @@
 """The keys of `[rule.NAME]`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -17,19 +17,17 @@ from debug_agent.agent.config.fields import (
     words,
 )
 from debug_agent.agent.config.selection import Selection
-from debug_agent.protos.words import CONDITIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.protos.enums import CONDITIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.protos.health import HEALTH_FIGURES
+from debug_agent.protos.rules import KINDS
+from debug_agent.protos.rules.training_loop import CHECKS
 
 MAX_STEPS_KEPT = 1000
 
-OWN_KEYS: dict[str, dict[str, Any]] = {
-    "nonfinite": {"tensors": ["output", "grad", "weight_grad", "weight"]},
-    "threshold": {"tensors": ["output"], "stat": "absmax", "above": None, "below": None},
-    "spike": {"tensors": ["output"], "stat": "absmax", "factor": 10, "window": 20},
-    "rank_drift": {"tensors": ["weight"], "tolerance": 0, "groups": None},
-    "stall": {"after": "5m"},
-    "recompiles": {"count": 5, "window": 20},
-}
+OWN_KEYS = {when: dict(kind.defaults) for when, kind in KINDS.items()}
 """The keys that only some conditions have, with their defaults."""
+
+_SITE_KEYS = ("match", "exclude", "type", "op", "source", "tensors", "stat")
 
 Number = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -45,7 +43,7 @@ class Rule(Selection):
     enable: Name | None = None
     webhook: Name | None = None
     stop_within: Duration = 60.0
-    stat: Annotated[str, word(*STATISTICS)] | None = None
+    stat: Annotated[str, word(*STATISTICS, *HEALTH_FIGURES)] | None = None
     above: Number | None = None
     below: Number | None = None
     factor: Annotated[Number, Field(gt=1)] | None = None
@@ -54,6 +52,9 @@ class Rule(Selection):
     after: Duration | None = None
     tolerance: Annotated[Number, Field(ge=0)] | None = None
     groups: list[Ranges] | None = None
+    known_replicas: bool | None = None
+    note: Name | None = None
+    checks: Annotated[tuple[str, ...], words(*CHECKS), AS_LIST] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -67,7 +68,15 @@ class Rule(Selection):
             owners = [condition for condition, own in OWN_KEYS.items() if key in own]
             if owners and when not in owners:
                 raise ValueError(f"{key} is for {' or '.join(owners)}, not for {when}; remove it")
-        return OWN_KEYS[when] | keys
+        if "note" not in keys:
+            figure = HEALTH_FIGURES.get(str(keys.get("stat")).strip().lower())
+            return OWN_KEYS[when] | ({"tensors": figure.tensors[0]} if figure else {}) | keys
+        if (defaults := KINDS[when].note_defaults) is None:
+            owners = [name for name, kind in KINDS.items() if kind.note_defaults is not None]
+            raise ValueError(f"note is for {' or '.join(owners)}, not for {when}; remove it")
+        if extra := [key for key in _SITE_KEYS if key in keys]:
+            raise ValueError(f"it watches a note, and {extra[0]} is for sites; remove one of them")
+        return dict(defaults) | keys
 
     @field_validator("webhook")
     @classmethod
@@ -87,7 +96,16 @@ class Rule(Selection):
     def _coherent(self) -> Self:
         if self.when == "threshold" and self.above is None and self.below is None:
             raise ValueError("a threshold needs above, below or both")
-        if "dump" in self.then and self.tensors is None:
+        if (figure := HEALTH_FIGURES.get(self.stat or "")) and self.tensors not in [
+            (tensor,) for tensor in figure.tensors
+        ]:
+            raise ValueError(
+                f"{self.stat} is made from one kind of tensor, {' or '.join(figure.tensors)}; "
+                f"remove tensors, and it takes {figure.tensors[0]}"
+            )
+        if "replay" in self.then and (self.when != "nonfinite" or self.note):
+            raise ValueError('"replay" is for a nonfinite rule on sites; take it out of then')
+        if "dump" in self.then and self.tensors is None and self.note is None:
             raise ValueError(f'{self.when} has no tensor to dump; use "enable" with a probe')
         for response, value in (("enable", self.enable), ("webhook", self.webhook)):
             if response in self.then and value is None:

@@ -11,12 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from debug_agent.agent.config import limits
 from debug_agent.agent.config.editing import unix
 from debug_agent.agent.config.loader import Loaded, parse
 from debug_agent.agent.config.plan import Planner
 from debug_agent.agent.config.text import MAX_BYTES, read_text
 from debug_agent.agent.errors import ConfigError
 
+# An edit must keep the file's byte order. json.detect_encoding, which `read_text` uses, does not
+# report it, and Python's "utf-16" and "utf-32" codecs always write the machine's own.
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -28,8 +31,8 @@ _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
 
 
 def rewrite(path: Path, edit: Callable[[str, dict[str, Any]], str]) -> Loaded:
-    """`edit` gets the text and the probes in it, which may be invalid; its result may not be."""
-    read_text(path)  # for its errors
+    """Applies `edit(text, probes)` to the file. The old config may be invalid; the new must not."""
+    read_text(path)  # raises a clear ConfigError if the file is unreadable
     try:
         real = path.resolve()
         with _one_at_a_time(real.parent):
@@ -46,10 +49,11 @@ def rewrite(path: Path, edit: Callable[[str, dict[str, Any]], str]) -> Loaded:
 
 
 def _probes(path: Path, text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
+    limits.check_text(path, text)
+    with suppress(ValueError):
         if (document := tomllib.loads(text)) and isinstance(document.get("probe", {}), dict):
             return dict(document.get("probe", {}))
-    return parse(path, text).config.probe  # which says what is wrong
+    return parse(path, text).config.probe  # raises a ConfigError that explains the problem
 
 
 def _validated(path: Path, text: str, data: bytes) -> Loaded:

@@ -29,7 +29,7 @@ from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
 from debug_agent.agent.store.location import check_no_keys, is_local
-from debug_agent.protos.words import ACTIONS, STEP_SOURCES, TENSORS
+from debug_agent.protos.enums import ACTIONS, STEP_SOURCES, TENSORS
 
 MAX_PROBES = 256
 

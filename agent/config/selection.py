@@ -1,7 +1,10 @@
 """What probes and rules have in common."""
 
+import re
+
 from pydantic import field_validator
 
+from debug_agent.agent.config import globs
 from debug_agent.agent.config.fields import (
     Count,
     FlatPatterns,
@@ -10,6 +13,7 @@ from debug_agent.agent.config.fields import (
     SitePatterns,
     Sources,
 )
+from debug_agent.agent.config.units import covers
 
 
 class Selection(Section):
@@ -32,3 +36,11 @@ class Selection(Section):
         if not patterns:
             raise ValueError("an empty list matches nothing; add a pattern, or remove the key")
         return patterns
+
+    def is_for_run(self, run: str) -> bool:
+        return not self.runs or bool(
+            re.fullmatch(globs.flat_regex(self.runs), f"{run}.", re.DOTALL)
+        )
+
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0 and covers(self.steps, step)

@@ -1,6 +1,7 @@
-"""Reads a config file as people really save it."""
+"""Reads a config from a file or URL, in any common Unicode encoding and with any line endings."""
 
-import codecs
+import io
+import json
 import re
 from functools import lru_cache
 from pathlib import Path
@@ -13,16 +14,10 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 256 << 10
 
-_MARKS = (  # UTF-32's little-endian mark starts with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
 
 def locate(path: Path | str) -> Path | str:
-    """A URL as text, and a file as a Path. A Path made of a URL has lost one of its slashes."""
+    """Returns a str for a URL and a Path for a file. Restores the slash that Path drops from
+    `://`."""
     found = re.fullmatch(r"([a-z][a-z0-9]+):/+(.+)", str(path))
     if found is None or Path(path).exists():
         return Path(path)
@@ -34,15 +29,15 @@ def read_text(path: Path | str) -> str:
     data = _read_file(path) if isinstance(path, Path) else _read_object(path)
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES >> 10} KiB; use patterns to shorten it")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = json.detect_encoding(data)  # by the byte order mark, or else by NUL bytes
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
+    if "\0" in text or encoding.endswith(("-le", "-be")):
         raise ConfigError(f"{path} holds NUL bytes, as UTF-16 does; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def _read_file(path: Path) -> bytes:

@@ -1,4 +1,4 @@
-"""Tries a config's patterns on the sites that a run has listed, choosing as an adapter does."""
+"""Matches a config's patterns against a run's listed sites, by the same rules as the adapters."""
 
 import difflib
 import re
@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from debug_agent.agent.config import globs
+from debug_agent.agent.config.nearest import nearest
 from debug_agent.agent.config.schema import Config
 from debug_agent.agent.config.selection import Selection
 
 
-class Known(NamedTuple):
+class ListedSite(NamedTuple):
     """A row of the table `sites`."""
 
     site: str
@@ -20,28 +21,30 @@ class Known(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class MatchResult:
     kind: str
     name: str
     sites: list[str]
     unmatched: bool
-    """False also where the run cannot tell."""
+    """True if the patterns certainly match nothing; False if they match, or if that is unknown."""
     note: str
 
 
-def try_patterns(config: Config, known: Sequence[Known]) -> list[Trial]:
+def try_patterns(config: Config, known: Sequence[ListedSite]) -> list[MatchResult]:
     sections: dict[str, Mapping[str, Selection]] = {
         "probe": config.probe,
         "rule": {name: rule for name, rule in config.rule.items() if rule.tensors},
     }
     return [
-        _try(kind, name, selection, known)
+        try_selection(kind, name, selection, known)
         for kind, selections in sections.items()
         for name, selection in selections.items()
     ]
 
 
-def _try(kind: str, name: str, selection: Selection, known: Sequence[Known]) -> Trial:
+def try_selection(
+    kind: str, name: str, selection: Selection, known: Sequence[ListedSite]
+) -> MatchResult:
     named = _matcher(globs.site_regex(selection.match))
     excluded = _matcher(globs.site_regex(selection.exclude) or "(?!)")
     typed = _matcher(globs.flat_regex(selection.type))
@@ -54,11 +57,14 @@ def _try(kind: str, name: str, selection: Selection, known: Sequence[Known]) -> 
         sites = [op.site for op in inside if is_op(op.type) and _is_from(selection, op.source)]
         if not sites and not inside:
             note = f"cannot tell: the run listed no op in the {len(covered)} sites around"
-            return Trial(kind, name, [], False, note)
+            return MatchResult(kind, name, [], False, note)
         outer = inside
     if sites:
-        return Trial(kind, name, sites, False, "")
-    return Trial(kind, name, [], True, f"matched nothing{_nearest(selection, outer)}")
+        return MatchResult(kind, name, sites, False, "")
+    note = f"matched nothing{_nearest(selection, outer)}"
+    if any(":" in pattern for pattern in selection.match):
+        note += '; in a config, ops are chosen by the key op, as in match = "block" with op = "*"'
+    return MatchResult(kind, name, [], True, note)
 
 
 def _matcher(regex: str) -> Callable[[str], bool]:
@@ -67,8 +73,8 @@ def _matcher(regex: str) -> Callable[[str], bool]:
     return lambda name: matches(f"{name}.") is not None
 
 
-def _enclosing(known: Known) -> str | None:
-    """For an op site, whose type is its op."""
+def _enclosing(known: ListedSite) -> str | None:
+    """The site that contains this op site, or None if it is not an op. An op's type is its name."""
     rest, _, ordinal = known.site.rpartition("#")
     is_op = ordinal.isdecimal() and rest.endswith(f":{known.type}")
     return rest.removesuffix(f":{known.type}") if is_op else None
@@ -85,17 +91,18 @@ def _is_from(selection: Selection, source: str) -> bool:
     )
 
 
-def _nearest(selection: Selection, known: Sequence[Known]) -> str:
+def _nearest(selection: Selection, known: Sequence[ListedSite]) -> str:
     known = known[:5000]
     tries = (
-        (selection.match, {k.site for k in known}),
         ((*selection.type, *selection.op), {k.type for k in known}),
         (map(str, selection.source), {k.source.rpartition("/")[2] for k in known}),
     )
-    nearest = dict.fromkeys(
+    names = [k.site for k in known]
+    offers = [near for pattern in selection.match[:8] for near in nearest(pattern, names)]
+    offers += (
         near
         for patterns, words in tries
         for pattern in list(patterns)[:8]
         for near in difflib.get_close_matches(pattern[:200], words, n=3, cutoff=0.5)
     )
-    return f"; nearest: {', '.join(list(nearest)[:5])}" if nearest else ""
+    return f"; nearest: {', '.join(list(dict.fromkeys(offers))[:5])}" if offers else ""

@@ -1,6 +1,7 @@
 """Sizes, durations, ranges and source lines, as they are written in the config."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -68,11 +69,15 @@ def format_duration(seconds: float) -> str:
 
 
 def parse_ranges(value: object) -> tuple[Span, ...]:
-    """No span at all stands for "all"."""
+    """Parses ranges such as "0,2-5". An empty result means "all"."""
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     if text.strip().lower() in ("all", "*"):
         return ()
     return tuple(_span(part) for part in text.split(","))
+
+
+def covers(spans: Sequence[Span], number: int) -> bool:
+    return not spans or any(a <= number and (b is None or number <= b) for a, b in spans)
 
 
 def format_ranges(spans: tuple[Span, ...]) -> str:

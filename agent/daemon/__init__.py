@@ -1,2 +1,2 @@
-"""The running agent. `server` puts it together: `reload` follows the config, `service` talks to
-adapters and commands, `ingest` takes records to the store, and `cluster` keeps ranks in step."""
+"""The running agent. `server` assembles it: `reload` follows the config, `service` serves gRPC,
+`ingest` takes records to the store, and `cluster` coordinates the ranks."""

@@ -1,4 +1,4 @@
-"""Takes loads to the store, and keeps it tidy. It blocks; call it from one thread."""
+"""Writes loads to the store, and compacts its files. It blocks; call it from one thread."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ from debug_agent.agent.daemon.tabulate import tabulate
 from debug_agent.agent.store.writer import Delivery, RunWriter, StoreWriter
 
 Attempts = dict[tuple[str, str, int], int]
-"""By run, stream and rank."""
+"""Attempt numbers, by run, stream and rank."""
 
 
 class Archive:
@@ -19,8 +19,9 @@ class Archive:
         self._runs: dict[str, RunWriter] = {}
 
     def write(self, load: Load, settings: schema.Store) -> Attempts:
-        """Leaves out what is stored already, so a load may be written any number of times."""
+        """Skips rows that are already stored, so writing a load again is safe."""
         self._store.mark()
+        self._store.restore()
         for config_hash, text in load.configs.items():
             self._store.keep_config(config_hash, text)
         by_run: defaultdict[str, list[Arrival]] = defaultdict(list)
@@ -41,6 +42,8 @@ class Archive:
 
     def tidy(self, settings: schema.Store, live: Collection[str]) -> None:
         self._store.mark()
+        if self._store.files.is_local:  # object stores bill each request; `write` checks anyway
+            self._store.restore()
         for run, writer in list(self._runs.items()):
             writer.finish()
             if settings.compact:
@@ -49,7 +52,7 @@ class Archive:
                 del self._runs[run]
 
     def close(self) -> None:
-        """Leaves each row in one file only, as readers other than ours expect."""
+        """Deletes files that compaction replaced, so other Parquet readers see no duplicates."""
         for writer in self._runs.values():
             writer.finish()
             writer.sweep(0)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """Unlike `asyncio.to_thread`, on a thread that nothing waits for."""
+    """Like `asyncio.to_thread`, but on a daemon thread, so a hung call cannot block the exit."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
 

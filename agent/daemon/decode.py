@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.histogram import are_cells
 from debug_agent.protos.summary import NUMPY_FIELDS
 from debug_agent.protos.tables import STAMP, TABLES, Kind
 
@@ -19,22 +20,23 @@ _ITEMS: dict[Kind, np.dtype[Any]] = {
     Kind.FLOAT: np.dtype("<f8"),
     Kind.TEXT: np.dtype("<i4"),
     Kind.SUBJECT: np.dtype("<i4"),
+    Kind.CELLS: np.dtype("<i4"),
     Kind.SUMMARY: np.dtype((np.void, np.dtype(NUMPY_FIELDS).itemsize)),  # copies faster than fields
 }
 _OBJECT_BYTES = 64
 _ROUGH_BYTES = 64 << 10
-"""Up to this, a column is sized by its longest value."""
+"""Up to this size, a column's bytes are estimated as rows times its longest value."""
 KINDS = {name: STAMP | columns for name, columns in TABLES.items()}
-_NEVER_NULL = ("step", "seq", "subject", "summary")
-"""In the tables that describe tensors, whose readers order and group by them."""
+_NEVER_NULL = ("step", "seq", "subject", "summary", "cells")
+"""Required in the tables that describe tensors, since readers sort and group by these columns."""
 
 
 class BadMessage(ValueError):
     """A client broke the wire contract."""
 
 
-class Cells(NamedTuple):
-    """One column. For text and subjects, `values` index `distinct`; subjects stay encoded."""
+class DecodedColumn(NamedTuple):
+    """One column. For text, subjects and cells, `values` index `distinct`, which stays encoded."""
 
     values: NDArray[Any]
     nulls: list[int]
@@ -47,13 +49,13 @@ class Rows:
 
     name: str
     count: int
-    columns: dict[str, Cells]
+    columns: dict[str, DecodedColumn]
     size: int
-    """About what it takes in memory, once its text is written out for every row."""
+    """Approximate bytes in memory, once the text is expanded for every row."""
 
     @classmethod
     def single(cls, name: str, row: Mapping[str, Any]) -> "Rows":
-        """A row of numbers and text that the agent itself has to say."""
+        """A table with one row of numbers and text, for a record that the agent itself creates."""
         table = wire.Table(name=name, rows=1)
         for key, value in row.items():
             if value is None:
@@ -81,6 +83,8 @@ class Rows:
             column = table.columns.add(name=name, data=values.tobytes(), nulls=nulls)
             if KINDS[self.name][name] is Kind.SUBJECT:
                 column.MergeFromString(wire.EncodedSubjects(subjects=distinct).SerializeToString())
+            elif KINDS[self.name][name] is Kind.CELLS:
+                column.cells.extend(distinct)
             else:
                 column.texts.extend(distinct)
         return table
@@ -105,12 +109,12 @@ def _decode_table(table: wire.Table) -> Rows:
             raise BadMessage(f"every row of the table {table.name} must have a {name}")
         columns[name] = cells
         size += cells.values.nbytes + _OBJECT_BYTES * (len(cells.nulls) + len(cells.distinct) + 4)
-        if kind in (Kind.TEXT, Kind.SUBJECT):
+        if kind in (Kind.TEXT, Kind.SUBJECT, Kind.CELLS):
             size += _text_bytes(name, cells)
     return Rows(table.name, rows, columns, size)
 
 
-def _decode_column(column: wire.Column, kind: Kind, rows: int) -> Cells:
+def _decode_column(column: wire.Column, kind: Kind, rows: int) -> DecodedColumn:
     data, nulls = column.data, column.nulls[:]
     item = _ITEMS[kind]
     if len(data) != rows * item.itemsize or (nulls and max(nulls) >= rows):
@@ -120,16 +124,19 @@ def _decode_column(column: wire.Column, kind: Kind, rows: int) -> Cells:
         distinct = column.texts[:]
     elif kind is Kind.SUBJECT:
         distinct = wire.EncodedSubjects.FromString(column.SerializeToString()).subjects[:]
-    return Cells(np.frombuffer(data, item), nulls, distinct)
+    elif kind is Kind.CELLS and not are_cells(distinct := column.cells[:]):
+        raise BadMessage(f"the column {column.name} does not hold the cells of histograms")
+    return DecodedColumn(np.frombuffer(data, item), nulls, distinct)
 
 
-def _absent(kind: Kind, rows: int) -> Cells:
+def _absent(kind: Kind, rows: int) -> DecodedColumn:
     distinct = [""] if kind is Kind.TEXT else [b""] if kind is Kind.SUBJECT else []
-    return Cells(np.zeros(rows, _ITEMS[kind]), list(range(rows)), distinct)
+    return DecodedColumn(np.zeros(rows, _ITEMS[kind]), list(range(rows)), distinct)
 
 
-def _text_bytes(name: str, cells: Cells) -> int:
-    """In plain Python: for a few hundred rows, NumPy costs more, and lets go of the GIL."""
+def _text_bytes(name: str, cells: DecodedColumn) -> int:
+    """The column's expanded size. Avoids NumPy, which is slower for a few hundred rows and releases
+    the GIL."""
     indices, sizes = cells.values.data.cast("B").cast("I"), list(map(len, cells.distinct))
     if max(indices) >= len(sizes):
         raise BadMessage(f"the column {name} refers to a value that it does not hold")

@@ -11,7 +11,7 @@ from debug_agent.agent.store.writer import StoreWriter
 from debug_agent.protos import wire_pb2 as wire
 
 BEATS = 5
-"""Within `[cluster] dead_after`."""
+"""Heartbeats per `[cluster] dead_after` period."""
 LEAVING_SECONDS = 2.0
 
 
@@ -36,7 +36,7 @@ class Heartbeat:
             await asyncio.sleep(max(status.dead_after / BEATS, 0.1))
 
     async def leave(self) -> None:
-        """An agent that was stopped is not dead."""
+        """Removes the status file, so that a clean stop is not reported as a dead agent."""
         with suppress(OSError):
             async with asyncio.timeout(LEAVING_SECONDS):
                 if self._writing is not None:

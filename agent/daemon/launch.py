@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from debug_agent.agent.config.loader import Loaded
+from debug_agent.agent.daemon.exits import child_exit_code
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import ADDRESS_VARIABLE, Address, socket_directory
 from debug_agent.protos.runs import LAUNCH_VARIABLE, RUN_VARIABLE, new_run_name
@@ -30,13 +31,20 @@ _AWAITED = PASSED_ON | {signal.SIGCHLD}
 _SENT_BY_THE_TERMINAL = 0x80  # SI_KERNEL
 
 
-def launch(loaded: Loaded, command: Sequence[str], run: str | None) -> int:
-    """Returns the command's exit code, once the store is complete."""
-    # Before any thread starts, so that all inherit it and signals wait for `sigwaitinfo`.
+class Outcome(NamedTuple):
+    code: int
+    """The command's exit code."""
+    runs: list[str]
+    """The names that its processes gave their runs. Empty if the store is incomplete."""
+
+
+def launch(loaded: Loaded, command: Sequence[str], run: str | None) -> Outcome:
+    """Returns once the store is complete, with the signals of `PASSED_ON` still blocked."""
+    # Before any thread starts, so that all inherit it and signals wait for `sigtimedwait`.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     environment = dict(os.environ)
-    address = Address.parse(f"unix:{socket_directory()}/run-{os.urandom(4).hex()}.sock")
+    address = private_address()
     environment[ADDRESS_VARIABLE] = address.text
     environment[LAUNCH_VARIABLE] = new_run_name()
     environment["PYTHONPATH"] = os.pathsep.join(
@@ -45,7 +53,7 @@ def launch(loaded: Loaded, command: Sequence[str], run: str | None) -> int:
     if run is not None:
         environment[RUN_VARIABLE] = run
     name = environment.get(RUN_VARIABLE) or environment[LAUNCH_VARIABLE]
-    with _private_agent(loaded, address, name):
+    with _private_agent(loaded, address, name) as runs:
         try:
             child = os.posix_spawnp(
                 command[0],
@@ -56,12 +64,20 @@ def launch(loaded: Loaded, command: Sequence[str], run: str | None) -> int:
             )
         except (OSError, ValueError) as error:
             log.error("cannot run %r: %s", command[0], getattr(error, "strerror", error))
-            return 127 if isinstance(error, FileNotFoundError) else 126
-        return _wait(child)
+            return Outcome(127 if isinstance(error, FileNotFoundError) else 126, [])
+        code = _wait(child)
+    os.waitpid(child, 0)
+    return Outcome(code, runs)
+
+
+def private_address() -> Address:
+    """A new socket address, named so that the other commands can find this private agent."""
+    return Address.parse(f"unix:{socket_directory()}/run-{os.urandom(4).hex()}.sock")
 
 
 def _startup_directory() -> str:
-    """Found, not imported: the agent knows nothing of the adapters."""
+    """Locates the adapters' startup directory without importing them, which the agent never
+    does."""
     spec = find_spec("debug_agent.adapters")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("debug_agent.adapters is missing; reinstall ml-debug-agent")
@@ -69,24 +85,28 @@ def _startup_directory() -> str:
 
 
 def _wait(child: int) -> int:
-    while True:
-        received = signal.sigwaitinfo(_AWAITED)
-        if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                code = os.waitstatus_to_exitcode(status)
-                return code if code >= 0 else 128 - code
-        elif received.si_code != _SENT_BY_THE_TERMINAL or received.si_signo == signal.SIGHUP:
+    """Does not reap the child, so that the agent can ask for its exit status too."""
+    # A thread that an import started, like OpenBLAS's, may take SIGCHLD, hence the timeout.
+    while (code := child_exit_code(child)) is None:
+        received = signal.sigtimedwait(_AWAITED, 1)
+        if received is None or received.si_signo == signal.SIGCHLD:
+            continue
+        if received.si_code != _SENT_BY_THE_TERMINAL or received.si_signo == signal.SIGHUP:
             os.kill(child, received.si_signo)  # Ctrl-C has reached the child already
+    return code if code >= 0 else 128 - code
 
 
 @contextmanager
-def _private_agent(loaded: Loaded, address: Address, run: str) -> Iterator[None]:
-    """On a thread, so that whatever happens to it, the command goes on and keeps its exit code."""
+def _private_agent(loaded: Loaded, address: Address, run: str) -> Iterator[list[str]]:
+    """Runs the agent on a thread, so that its failure cannot affect the command or exit code.
+
+    The list is filled with the names of the runs when the agent has stopped.
+    """
     from debug_agent.agent.daemon.server import serve
     from debug_agent.agent.daemon.service import Service
 
     started: Future[Callable[[], object]] = Future()
+    runs: list[str] = []
 
     def ready(service: Service) -> None:
         loop = asyncio.get_running_loop()
@@ -94,7 +114,7 @@ def _private_agent(loaded: Loaded, address: Address, run: str) -> Iterator[None]
 
     def main() -> None:
         try:
-            _say_where(asyncio.run(serve(loaded, address, ready, run)))
+            runs.extend(_say_where(asyncio.run(serve(loaded, address, ready, run))))
         except BaseException as error:
             if started.done():
                 raise
@@ -104,14 +124,14 @@ def _private_agent(loaded: Loaded, address: Address, run: str) -> Iterator[None]
     thread.start()
     stop = started.result()
     try:
-        yield
+        yield runs
     finally:
         if thread.is_alive():
             stop()
         thread.join()
 
 
-def _say_where(status: wire.Status) -> None:
+def _say_where(status: wire.Status) -> list[str]:
     runs = sorted({process.report.identity.run for process in status.processes})
     if status.store_error:
         log.error("the store is incomplete: %s", status.store_error)
@@ -119,3 +139,4 @@ def _say_where(status: wire.Status) -> None:
         log.warning("stored run %s in %s", ", ".join(runs), status.store)
     else:
         log.warning("nothing was stored: no Python process of the command ran a model")
+    return [] if status.store_error else runs

@@ -20,9 +20,9 @@ def taken(address: Address) -> AgentError:
 
 @contextmanager
 def claim(address: Address) -> Iterator[None]:
-    """A lock beside the socket says who owns it; the system lets go of it however we end."""
+    """Holds a lock file next to the socket. The OS releases the lock however the process ends."""
     if (path := address.socket) is None:
-        yield  # binding the port will tell
+        yield  # for TCP, binding the port detects a conflict
         return
     lock = path.with_name(path.name + ".lock")
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""What one commit carries: to the store, or to the spool on its way there."""
+"""A load is the batches and configs of one commit, on their way to the store or the spool."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +9,16 @@ from debug_agent.agent.store.ledger import Steps
 
 @dataclass(frozen=True)
 class Arrival:
-    """A batch. For a dump, `tensor` is its finished file."""
+    """One received batch. For a dump, `tensor` is the path of its completed file."""
 
     run: str
     rank: int
     host: str
     process: str
-    """The stream of the process that it is about."""
+    """The stream id of the process that the rows describe."""
     stream: str
-    """The stream that numbered it: the agent's own, for what the agent says of a process."""
+    """The stream that `sequence` counts in. For events that the agent creates, it is the
+    agent's."""
     sequence: int
     tables: dict[str, Rows]
     tensor: Path | None = None

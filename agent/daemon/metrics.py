@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
@@ -12,12 +13,11 @@ from debug_agent.agent.daemon.blocking import in_background
 from debug_agent.agent.daemon.decode import Rows
 from debug_agent.agent.daemon.peers import Origin
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.summary import MEASURED, Summary
+from debug_agent.protos.summary import MEASURED, STATISTICS, Summary
 
 log = logging.getLogger("debug_agent")
 
 PREFIX = "debug_agent_"
-FIGURES = ("nan", "inf", "zeros", "min", "max", "mean", "std", "l2")
 SCRAPE_SECONDS = 5.0
 _TENSOR_LABELS = ("run", "rank", "probe", "site", "tensor", "path", "phase", "device")
 
@@ -26,7 +26,7 @@ Family = tuple[str, str, Labels, list[tuple[Labels, float]]]
 """A name, a line of help, label names and samples. The name of a counter ends in `_total`."""
 
 
-class Metrics:
+class MetricsExporter:
     def __init__(self, status: Callable[[], wire.Status], received: Mapping[str, int]) -> None:
         self.problem = ""
         self._status = status
@@ -82,6 +82,7 @@ class Metrics:
     def close(self) -> None:
         if (server := self._server) is not None:
             self._server = None
+            server.socket.shutdown(socket.SHUT_RDWR)  # frees the port now; the rest takes a while
             in_background(lambda: (server.shutdown(), server.server_close()))
 
     def _listen(self, address: str | None) -> None:
@@ -164,6 +165,6 @@ def _of_tensors(latest: Mapping[Labels, tuple[int, bytes]]) -> Iterable[Family]:
     steps: list[tuple[Labels, float]] = [(key, step) for key, (step, _) in latest.items()]
     yield "tensor_step", "The step of a tensor's latest statistics.", _TENSOR_LABELS, steps
     summaries = [(key, Summary.unpack(packed)) for key, (_, packed) in latest.items()]
-    for figure in FIGURES:
+    for figure in STATISTICS:
         samples = [(key, getattr(s, figure)) for key, s in summaries if s.flags & MEASURED]
         yield f"tensor_{figure}", f"The column {figure} of stats.", _TENSOR_LABELS, samples

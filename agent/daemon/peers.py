@@ -33,17 +33,21 @@ class Peer:
     def __init__(self, hello: wire.Hello) -> None:
         self.hello = hello
         self.report = wire.Report()
+        self.life = wire.Life()
+        """Taken out of the last report. It is empty for an adapter of release 0.1.0."""
         self.since = time.monotonic()
         self.plan = hello.plan
         self.from_step: int | None = None
-        """The hash of the last plan that it was sent, and the step agreed for that."""
+        """`plan` is the hash of the last plan sent to the process, `from_step` its agreed step."""
         self.stepped = self.since
         self.pace = 0.0
-        """When its step last changed, and how many it takes in a second."""
+        """`stepped` is when the step last changed, and `pace` is in steps per second."""
         self.received = 0
         self.durable = 0
-        """The last batch that has arrived, and the last that is stored."""
+        """Sequence numbers of the last batch received, and of the last batch made durable."""
         self.unstored_rows = 0
+        self.is_held_up = False
+        """Whether the agent is busy with one of its messages, and so reads no others."""
         self.attempts: dict[tuple[str, int], int] = {}
         self.connections: set[asyncio.Event] = set()
         """One for each open stream; an old one may linger after a reconnect."""
@@ -57,7 +61,7 @@ class Peer:
         return Origin(self.hello.stream, self.hello.host, rank, self.hello.started)
 
     def wake(self) -> None:
-        """There is something to send."""
+        """Wakes the process's connections to send a pending plan or acknowledgement."""
         for connection in self.connections:
             connection.set()
 
@@ -65,10 +69,14 @@ class Peer:
         sane = report.step < MAX_STEP and report.world_size <= MAX_RANKS
         if not (sane and report.steps_per_second >= 0):
             raise BadMessage("a report's step, pace or world size is out of range")
+        if report.HasField("life"):
+            self.life = wire.Life()
+            self.life.CopyFrom(report.life)
+            report.ClearField("life")
         before, self.report = self.report, report
         if report.step != before.step:
             now = time.monotonic()
-            # Reports alone tell the pace only roughly.
+            # A rough pace from the time between reports, in case the report states none.
             seen = (report.step - before.step) / max(now - self.stepped, 0.1) if before.plan else 0
             self.pace, self.stepped = min(max(report.steps_per_second or seen, 0), MAX_PACE), now
         if report.identity != before.identity:

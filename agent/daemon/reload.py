@@ -1,4 +1,4 @@
-"""Follows the config file. File events are a hint; a poll of the content is the truth."""
+"""Reloads the config when it changes. Polling detects edits; file events only trigger it sooner."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ class Reloader:
         """Recent configs, by hash: a run's ranks may be some edits behind the file."""
         self._remember(loaded)
         self.error = ""
-        """Why the file as it is now is not the plan in force."""
+        """Why the file's current content was rejected, or "" if it is in force."""
         self._hint = asyncio.Event()
 
     def find_rule(self, name: str, config_hash: str) -> Rule | None:
@@ -57,7 +57,7 @@ class Reloader:
                         await self._hint.wait()
 
     async def _read(self) -> tuple[str, str]:
-        """The text, or why there is none. In a thread, since a network file system may hang."""
+        """Returns (text, "") or ("", error). Uses a thread, as a network file system may hang."""
         try:
             return await in_background(lambda: read_text(self.loaded.path)), ""
         except ConfigError as error:
@@ -102,7 +102,7 @@ class Reloader:
         if not isinstance(path, Path):
             yield
             return
-        handler = _Hints(path, lambda: loop.call_soon_threadsafe(self._hint.set))
+        handler = _ConfigFileEvents(path, lambda: loop.call_soon_threadsafe(self._hint.set))
         observer = Observer()
         # Directories are watched, because editors and ConfigMaps replace the file itself.
         kinds = [events.FileClosedEvent, events.FileCreatedEvent, events.FileMovedEvent]
@@ -120,7 +120,7 @@ class Reloader:
                 observer.join()
 
 
-class _Hints(events.FileSystemEventHandler):
+class _ConfigFileEvents(events.FileSystemEventHandler):
     def __init__(self, path: Path, hint: Callable[[], object]) -> None:
         self._names = {path.name, path.resolve().name, "..data"}  # the last is a ConfigMap's link
         self._hint = hint

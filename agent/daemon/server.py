@@ -13,14 +13,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from debug_agent.agent.config.loader import Loaded
 from debug_agent.agent.daemon.cluster.run import Node
-from debug_agent.agent.daemon.courier import Courier
+from debug_agent.agent.daemon.committer import StoreCommitter
 from debug_agent.agent.daemon.ingest import Ingest
 from debug_agent.agent.daemon.listener import claim, taken
 from debug_agent.agent.daemon.peers import Peers
 from debug_agent.agent.daemon.reload import Reloader
 from debug_agent.agent.daemon.security import TokenCheck, server_credentials
 from debug_agent.agent.daemon.service import Service
-from debug_agent.agent.daemon.spool import ONCE, Spool, spool_root
+from debug_agent.agent.daemon.silence import watch_for_silence
+from debug_agent.agent.daemon.spool import PRIVATE_SUFFIX, Spool, spool_root
 from debug_agent.agent.daemon.webhooks import Webhooks
 from debug_agent.agent.errors import AgentError
 from debug_agent.agent.store.layout import slug
@@ -33,19 +34,21 @@ from debug_agent.protos.wire_pb2_grpc import add_AgentServicer_to_server
 log = logging.getLogger("debug_agent")
 
 NODE_VARIABLE = "DEBUG_AGENT_NODE"
-"""Names the node where the host name does not outlive the agent, as in a pod."""
+"""Overrides the host name as the node's name, for hosts that are renamed on restart, like pods."""
 SERVICE_NAME = wire.DESCRIPTOR.services_by_name["Agent"].full_name
 
 
 async def serve(
     loaded: Loaded, address: Address, ready: Callable[[Service], None], run: str = ""
 ) -> wire.Status:
-    """Runs until the service's `stop_wanted` is set. The result's `store_error` tells of a loss."""
+    """Runs until `stop_wanted` is set. The returned `store_error` is set if records were not
+    stored."""
     with ExitStack() as claimed:
         claimed.enter_context(claim(address))
-        # Binding claims a port. A socket waits for the store, or it would be mute meanwhile.
+        # A TCP port is bound now, to claim it. A Unix socket is claimed by its lock, and bound once
+        # the store is open, so that clients never connect to an agent that cannot answer yet.
         server = _bind(address) if address.socket is None else None
-        logging.getLogger("asyncio").addFilter(_is_news)
+        logging.getLogger("asyncio").addFilter(_is_worth_logging)
         node = _assemble(loaded, address, private=bool(run))
         server = server or _bind(address)
         service = Service(_about(loaded, address, run, node.store.node), node)
@@ -61,6 +64,7 @@ async def serve(
                 group.create_task(node.ingest.keep_committing()),
                 group.create_task(node.ingest.keep_tidying()),
                 group.create_task(service.heartbeat.keep_beating()),
+                group.create_task(watch_for_silence(node.peers, node.ingest)),
             ]
             log.info(
                 "listening at %s; config %s; store %s", address.text, loaded.hash, loaded.store_url
@@ -85,7 +89,9 @@ def _assemble(loaded: Loaded, address: Address, *, private: bool) -> Node:
     host = _host()
     name = f"{slug(host).rpartition('-')[0][:24]}-{digest(host + address.text)}"
     store, reloader, peers = StoreWriter(loaded.store_url, name), Reloader(loaded), Peers()
-    directory = spool_root(loaded.spool_directory, loaded.store_url) / (name + ONCE * private)
+    directory = spool_root(loaded.spool_directory, loaded.store_url) / (
+        name + PRIVATE_SUFFIX * private
+    )
     try:
         spool = Spool(directory)
     except OSError as error:
@@ -93,11 +99,11 @@ def _assemble(loaded: Loaded, address: Address, *, private: bool) -> Node:
             f"cannot open the spool {directory}: {error}; set [store] spool to a directory on "
             "this machine's own disk"
         ) from None
-    ingest = Ingest(Courier(store, spool, loaded.config.store), loaded, peers)
+    ingest = Ingest(StoreCommitter(store, spool, loaded.config.store), loaded, peers)
     return Node(store, reloader, peers, ingest, Webhooks())
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """In an outage, aiohttp logs a traceback for each request, whose failure we report anyway."""
     return not (record.exc_info and isinstance(record.exc_info[1], ConnectionResetError))
 

@@ -22,8 +22,9 @@ from debug_agent.protos.runs import digest
 
 log = logging.getLogger("debug_agent")
 
-ONCE = ".once"
-"""Ends the directory of an agent that will not start again; any other may empty it."""
+PRIVATE_SUFFIX = ".once"
+"""Marks the spool of a private agent (`debug-agent run`). That agent never restarts, so any other
+agent may replay its spool."""
 _BATCHES = "batches"
 _BLOCK_BYTES = 4096
 
@@ -76,7 +77,7 @@ class Spool:
         sync(self.directory)
 
     def oldest(self, max_bytes: int) -> tuple[Load, list[int]]:
-        """As one load, and the numbers to `remove` once that is stored."""
+        """The oldest loads merged into one, and their numbers, to `remove` once they are stored."""
         load = Load()
         numbers: list[int] = []
         with self._changing:
@@ -100,8 +101,8 @@ class Spool:
                 del self._sizes[number]
 
     def orphans(self) -> Iterator["Spool"]:
-        """What agents of `debug-agent run` have left beside this one."""
-        for directory in sorted(self.directory.parent.glob(f"*{ONCE}")):
+        """The spools that finished `debug-agent run` agents left next to this spool."""
+        for directory in sorted(self.directory.parent.glob(f"*{PRIVATE_SUFFIX}")):
             if directory != self.directory:
                 try:
                     yield Spool(directory)
@@ -119,7 +120,8 @@ class Spool:
 
     def _claim(self) -> None:
         make_private(self.directory.parent)
-        self.directory.mkdir(exist_ok=True)  # each time, since a cleaner of TMPDIR may have been
+        # every time, since a TMPDIR cleaner may have removed it
+        self.directory.mkdir(exist_ok=True)
         if self._lock is None:
             descriptor = os.open(self.directory, os.O_RDONLY)
             try:

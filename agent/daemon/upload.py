@@ -1,9 +1,11 @@
-"""One dump on its way in. Its chunks go straight to a file, so its size costs no memory."""
+"""Receives one dump. Its chunks go straight to a file, so it is never held in memory."""
 
+import os
+import zlib
 from pathlib import Path
 
 from debug_agent.agent.daemon.decode import BadMessage
-from debug_agent.agent.store import tensors
+from debug_agent.agent.store import checksums, tensors
 from debug_agent.agent.store.staging import Staging
 from debug_agent.protos import wire_pb2 as wire
 
@@ -21,14 +23,17 @@ class Upload:
         self.subject = subject
         self.path: Path | None = None
         self.failure = ""
-        """Why it cannot be kept. The rest of its chunks are then read and thrown away."""
+        """Why the dump cannot be kept. If set, the remaining chunks are read and discarded."""
         self._staging = staging
         self._received = 0
+        self._header = tensors.header(subject.dtype, subject.shape, checksum=True)
+        self._crc = zlib.crc32(self._header)
+        self._sealed = False
         if self.size > max_bytes:
             self.failure = f"its {self.size} bytes are more than [store] max_bytes"
 
     def write(self, chunk: wire.Chunk) -> None:
-        """Blocks."""
+        """Appends a chunk to the file. It blocks, so call it off the event loop."""
         data = chunk.data
         if chunk.offset != self._received or self._received + len(data) > self.size:
             raise BadMessage("a dump's chunks do not fit its shape")
@@ -38,9 +43,14 @@ class Upload:
         try:
             if self.path is None:
                 self.path = self._staging.new_path()
-                self.path.write_bytes(tensors.header(self.subject.dtype, self.subject.shape))
-            with self.path.open("ab") as file:
+                self.path.write_bytes(self._header)
+            with self.path.open("r+b") as file:  # "ab" would recreate a deleted file with no header
+                file.seek(0, os.SEEK_END)
                 file.write(data)
+            self._crc = zlib.crc32(data, self._crc)
+            if self._received == self.size and not self._sealed:
+                checksums.fill_in(self.path, self._crc, slice(len(self._header)))
+                self._sealed = True
         except OSError as error:
             self.failure = f"it could not be written: {error.strerror}"
             self.discard()

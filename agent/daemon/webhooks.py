@@ -17,14 +17,14 @@ log = logging.getLogger("debug_agent")
 
 ANSWER_SECONDS = 5.0
 PAUSES = (1.0, 5.0, 25.0)
-"""Between tries. There is another only if nothing was delivered, so none arrives twice."""
+"""Seconds between tries. Only a failed connection is retried, so no post arrives twice."""
 MAX_PENDING = 32
 
 
 class Webhooks:
     def __init__(self) -> None:
         self.failures: dict[str, str] = {}
-        """By rule, if its last post failed."""
+        """An error message for each rule whose last post failed."""
         self._pending: set[asyncio.Task[None]] = set()
 
     def post(self, rule: str, url: str, payload: Mapping[str, object]) -> None:

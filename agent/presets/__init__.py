@@ -1,10 +1,10 @@
-"""Starting configs for `debug-agent init`, a TOML file each. A file's first line says what it is
-for. No two have a section in common, so that any of them can be joined."""
+"""Starting configs for `debug-agent init`: one TOML file each, whose first line gives its purpose.
+No two share a section, so any of them can be concatenated."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-NAMES = ("nan", "recompiles", "drift", "timing")
+NAMES = ("nan", "recompiles", "drift", "timing", "health")
 
 _HEAD = """\
 # Edit this file while the run goes on: a change takes effect between two steps.
@@ -14,9 +14,47 @@ _HEAD = """\
 url = "runs"                    # relative to this file, or s3://bucket/prefix
 """
 
+DEFAULT = f"""\
+{_HEAD}
+[rule.nan]                      # the first NaN or infinity, down to the op
+when = "nonfinite"
+then = ["log", "replay"]        # add "dump" to keep the tensor, or "stop" to end the run there
+
+[rule.loop]                     # parameters that do not learn, eval mode, uncleared gradients, ...
+when = "training_loop"
+
+[rule.loss]                     # a jump of the loss; "dump" keeps that step's batch
+when = "spike"
+note = "loss"
+then = ["log", "dump"]
+hold_bytes = "64MiB"
+
+[rule.drift]                    # weights that DDP should keep equal
+when = "rank_drift"
+known_replicas = true
+every = 10
+
+[rule.hang]                     # every rank's stacks and collectives, when nothing moves
+when = "stall"
+after = "5m"                    # keep it above your longest checkpoint
+
+[rule.recompiles]               # one line that compiles 5 times within 20 steps
+when = "recompiles"
+
+[probe.history]                 # a thin record: debug-agent show --trend absmax
+match = "**"
+tensors = ["output", "grad"]
+every = 50
+"""
+"""What `debug-agent run` writes when there is no config."""
+
 
 def purpose(name: str) -> str:
     return _read(name).partition("\n")[0].removeprefix("# ")
+
+
+def sections(name: str) -> str:
+    return _read(name).partition("\n")[2]
 
 
 def config(names: Iterable[str]) -> str:

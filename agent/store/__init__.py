@@ -1,2 +1,2 @@
-"""The store on disk, as docs/store.md describes it. `writer` is the agent's side, `reader`
-everyone else's; `layout` and `schemas` are what they share."""
+"""The store on disk, as docs/store.md describes it. The agent writes it through `writer`, and all
+else reads it through `reader`; `layout` and `schemas` define the format for both."""

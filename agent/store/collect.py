@@ -15,7 +15,7 @@ class StoredRun:
     size: int
     updated: float
     live: bool
-    """A rank of it is attached to an agent that is alive."""
+    """True if one of the run's ranks is attached to a live agent."""
 
 
 def list_runs(files: Files) -> list[StoredRun]:
@@ -51,7 +51,8 @@ def choose(
 
 
 def remove(files: Files, run: StoredRun) -> None:
-    """If it is cut short, no dump lacks its tensor, and the ledgers still tell the run's age."""
+    """Deletes tensors and ledgers last, so that an interrupted removal leaves no dump row without
+    its tensor, and the run's age is still known."""
     last = (layout.TENSORS, layout.NODES)
     for name in ("dumps", *(n for n in files.names(run.directory) if n not in last), *last):
         files.remove_tree(f"{run.directory}/{name}")

@@ -17,12 +17,12 @@ from debug_agent.agent.store.staging import Staging, duplicate
 
 
 class Commit:
-    """A failure while it is carried out leaves the rest of the work here, for the next try."""
+    """The pending file operations of one commit. A failure leaves the rest here for a retry."""
 
     def __init__(self, files: Files, staging: Staging, directory: str) -> None:
         self.moves: list[tuple[Path, str, Part | None]] = []
         self.victims: list[Part] = []
-        """What the quota removes, once all is published."""
+        """The files to delete for the quota, once the new files are published."""
         self.replaced: list[Part] = []
         self._files = files
         self._staging = staging
@@ -47,7 +47,8 @@ class Commit:
         for number, (row, tensor) in enumerate(dumps):
             if tensor is not None:
                 path = f"{self._directory}/{layout.TENSORS}/{name.stem}-{number}.safetensors"
-                duplicate(tensor, staged := self._new_path())  # a failure may send it to the spool
+                # Keep the original file: if the commit fails, the spool needs it.
+                duplicate(tensor, staged := self._new_path())
                 self.moves.append((staged, path, None))
                 sizes[path] = staged.stat().st_size
                 row = row.set_column(row.column_names.index("file"), "file", [[path]])
@@ -67,21 +68,22 @@ class Commit:
         self.replaced += parts
 
     def evict(self, part: Part, firings: Sequence[Steps]) -> int:
-        """Returns how many rows are lost. A firing's statistics move to a file of their own."""
+        """Marks `part` for deletion and returns how many rows are lost. Statistics from the steps
+        of a rule's firing are kept, in a new file."""
         self.victims.append(part)
         rows = part.rows(self._files)
-        if part.table != "stats" or part.name.rule or not firings:
+        if part.table not in ("stats", "histograms") or part.name.rule or not firings:
             return rows
         step = pc.field("step")
         wanted = reduce(or_, ((step >= first) & (step <= last) for first, last in firings))
         try:
-            kept = [piece.filter(wanted) for piece in parquet.read(self._files, part.path, "stats")]
+            kept = [own.filter(wanted) for own in parquet.read(self._files, part.path, part.table)]
         except Unreachable:
             raise
         except (OSError, ValueError, pa.ArrowException):  # it is gone, or damaged
             return rows
         if any(map(len, kept)):
-            self.add("stats", part.name._replace(rule=True), kept)
+            self.add(part.table, part.name._replace(rule=True), kept)
         return rows - sum(map(len, kept))
 
     def abandon(self) -> None:

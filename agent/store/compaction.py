@@ -9,13 +9,14 @@ FEWEST_FILES = 4
 MAX_BYTES = 16 << 20
 MAX_ROWS = 400_000
 LARGE_COMMIT_ROWS = 20_000
-"""Such commits come from an agent that is too busy to write their rows twice."""
+"""Commits this large are not compacted: their agent is too busy to write the rows twice."""
 
 
 def choose(parts: Sequence[Part], table: str, max_bytes: int) -> list[Part]:
-    """The newest files of one level, if there are enough. They are neighbours, oldest first.
+    """The newest consecutive files of one level, oldest first, or [] if there are too few.
 
-    Levels keep a row from being written more than a few times.
+    A file's level is how often its rows have been merged. Merging only within a level keeps a row
+    from being rewritten more than a few times.
     """
     room = min(MAX_BYTES, max_bytes // 16)  # the quota removes whole files
     rows = MAX_ROWS

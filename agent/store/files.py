@@ -18,14 +18,14 @@ from debug_agent.agent.store.location import check_no_keys, is_local
 from debug_agent.protos.redact import without_keys
 from debug_agent.protos.runs import digest
 
-# We try again ourselves, and would rather learn of an outage soon and spool.
+# We retry ourselves, and short timeouts let the agent notice an outage and start spooling early.
 _S3_OPTIONS = {"connect_timeout": 5, "read_timeout": 20, "retries": {"total_max_attempts": 1}}
 _S3_TRIES = 2
 _PART_BYTES = 16 << 20
 
 
 class Unreachable(OSError):
-    """An object store gave no answer, or a bad one. It says nothing about the file."""
+    """An object store failed to answer properly. The file itself may be fine."""
 
 
 class Entry(NamedTuple):
@@ -58,14 +58,14 @@ class Files:
             ) from None
         if self._is_s3:
             self.fs.retries = _S3_TRIES
-            self.fs.max_concurrency = 1  # or each read first asks for the size
+            self.fs.max_concurrency = 1  # otherwise each read first requests the object's size
 
     def full(self, path: str) -> str:
         return f"{self._root}/{path}"
 
     def exists(self, path: str) -> bool:
-        with suppress(FileNotFoundError, NotADirectoryError), self._asking():
-            self.fs.info(self.full(path))  # `exists` would take any failure for a no
+        with suppress(FileNotFoundError, NotADirectoryError), self._translating_errors():
+            self.fs.info(self.full(path))  # fsspec's `exists` returns False on any error
             return True
         return False
 
@@ -85,7 +85,7 @@ class Files:
                     about = Path(self.full(directory), name).stat()
                     found[name] = Entry(about.st_size, f"{about.st_ino} {about.st_mtime_ns}")
             return found
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             for entry in self.fs.ls(self.full(directory), detail=True):
                 if (path := entry["name"].rstrip("/")) != self.full(directory):
                     version = str(entry.get("ETag") or sorted(entry.items()))
@@ -98,7 +98,7 @@ class Files:
     def usage(self, directory: str) -> tuple[int, float]:
         """The bytes of all files below a directory, and when the newest was written."""
         size, newest = 0, 0.0
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             for entry in self.fs.find(self.full(directory), detail=True).values():
                 written = entry.get("mtime") or entry.get("LastModified") or 0
                 written = written.timestamp() if isinstance(written, datetime) else float(written)
@@ -107,13 +107,13 @@ class Files:
 
     @contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
-        with self._asking():
+        with self._translating_errors():
             file = self.fs.open(self.full(path), "rb")
         with file:
             yield file
 
     def read(self, path: str, at_most: int | None = None) -> bytes:
-        with self._asking():
+        with self._translating_errors():
             if at_most is not None:  # a range that starts past the end is an error in S3
                 at_most = min(at_most, self.fs.size(self.full(path)))
             return b"" if at_most == 0 else bytes(self.fs.cat_file(self.full(path), end=at_most))
@@ -121,22 +121,35 @@ class Files:
     def upload(self, path: str, data: bytes) -> None:
         """For an object store. Without the MD5, SeaweedFS keeps an upload that was cut short."""
         md5 = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        with self._asking():
+        with self._translating_errors():
             self.fs.pipe_file(self.full(path), data, **{"ContentMD5": md5} if self._is_s3 else {})
 
     def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             self.fs.rm_file(self.full(path))
 
     def remove_tree(self, directory: str) -> None:
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             if self.is_local:
                 shutil.rmtree(self.full(directory))
-            else:
-                self.fs.rm(self.full(directory), recursive=True)
+                return
+            listed = self._objects_below(directory)
+            self.fs.rm(self.full(directory), recursive=True)
+            # S3 answers a bulk delete with success and a list of the keys that it refused, which
+            # s3fs does not pass on.
+            if kept := listed & self._objects_below(directory):
+                raise PermissionError(
+                    f"the store refused to delete {len(kept)} of the files, such as {min(kept)}"
+                )
+
+    def _objects_below(self, directory: str) -> set[str]:
+        """Skips empty objects, which is how some servers list a leftover directory."""
+        found = self.fs.find(self.full(directory), detail=True)
+        return {path for path, entry in found.items() if entry["size"]}
 
     def staging(self, node: str) -> Path:
-        """Where a node prepares files. For a directory it is inside, so that a rename publishes."""
+        """The directory for a node's unfinished files. In a local store it is inside the store, so
+        that publishing is an atomic rename."""
         if self.is_local:
             return Path(self.full("incoming"), node)
         name = f"debug-agent-staging-{os.getuid()}-{digest(self.url + node)}"
@@ -149,7 +162,7 @@ class Files:
                 self.upload(path, staged.read_bytes())
             else:  # in parts, which appear only once all have arrived
                 options = {"chunksize": _PART_BYTES} if self._is_s3 else {}
-                with self._asking():
+                with self._translating_errors():
                     self.fs.put_file(str(staged), self.full(path), **options)
             staged.unlink()
             return
@@ -163,8 +176,9 @@ class Files:
                 sync(target.parent)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
-        """Each fsspec back end has errors of its own. Here they become three kinds of OSError."""
+    def _translating_errors(self) -> Iterator[None]:
+        """Maps each fsspec back end's errors to FileNotFoundError, PermissionError or
+        Unreachable."""
         try:
             yield
         except Exception as error:
@@ -173,6 +187,11 @@ class Files:
             refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
             message = without_keys(str(error) or type(error).__name__)
             raise (PermissionError if refused else Unreachable)(message) from None
+
+
+def is_inside(path: str) -> bool:
+    """Whether a path that a row names stays within the store."""
+    return bool(path) and not path.startswith("/") and ".." not in path.split("/")
 
 
 def sync(path: Path) -> None:

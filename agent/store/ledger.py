@@ -1,4 +1,4 @@
-"""What one node has stored for one run. It is how a batch that is sent again is stored once."""
+"""Records what one node has stored for one run, so that a resent batch is not stored twice."""
 
 import logging
 
@@ -10,10 +10,10 @@ from debug_agent.agent.store.layout import NODES, run_directory
 log = logging.getLogger("debug_agent.store")
 
 Marks = dict[str, int]
-"""By stream, the last batch whose rows for one table are stored."""
+"""For one table: the sequence number of the last stored batch, by stream."""
 
 Steps = tuple[int, int]
-"""The first and the last."""
+"""An inclusive range of steps."""
 
 MAX_FIRINGS = 64
 
@@ -24,7 +24,7 @@ class Intent(BaseModel):
     file: str
     marks: Marks
     removes: list[str] = []
-    """The files whose rows it counts as dropped."""
+    """Files evicted by this commit, whose rows `file` reports as dropped."""
 
 
 class Ledger(BaseModel):
@@ -36,7 +36,7 @@ class Ledger(BaseModel):
     marks: dict[str, Marks] = {}
     intents: dict[str, Intent] = {}
     firings: list[Steps] = []
-    """The steps whose statistics outlive the routine ones."""
+    """Step ranges of rule firings. The quota keeps their statistics longer than the rest."""
 
     def add_firing(self, steps: Steps) -> None:
         known = any(first <= steps[0] and steps[1] <= last for first, last in self.firings)
@@ -60,7 +60,7 @@ class Ledger(BaseModel):
 
 
 def read_ledgers(files: Files, directory: str) -> dict[str, Ledger]:
-    """By node. A damaged one is named and skipped."""
+    """A run's ledgers, by node. A damaged ledger is logged and skipped."""
     ledgers = {}
     for name in files.names(f"{directory}/{NODES}"):
         path = f"{directory}/{NODES}/{name}"

@@ -8,21 +8,21 @@ from debug_agent.agent.store.parts import PartName
 
 EVERY_ROW = range(2**62)
 
-Series = tuple[str, str, str]
+WriterKey = tuple[str, str, str]
 
 
-class News:
+class NewRows:
     def __init__(self, files: Files, earlier: set[str], later: set[str]) -> None:
         self._files = files
         self._paths = later - earlier
         self._after, self._until = _last_commits(earlier), _last_commits(later)
 
     def rows(self, path: str) -> range:
-        """Which of a file's rows are news."""
+        """The range of the file's rows that were committed between the two listings."""
         if (found := _parse(path)) is None:
             return EVERY_ROW if path in self._paths else range(0)
-        series, name = found
-        after, until = self._after.get(series, -1), self._until.get(series, -1)
+        writer_key, name = found
+        after, until = self._after.get(writer_key, -1), self._until.get(writer_key, -1)
         if after < name.first and name.last <= until:
             return EVERY_ROW
         if name.last <= after or until < name.first:
@@ -31,14 +31,14 @@ class News:
         return range(*(sum(rows for n, rows in commits if n <= edge) for edge in (after, until)))
 
 
-def _parse(path: str) -> tuple[Series, PartName] | None:
+def _parse(path: str) -> tuple[WriterKey, PartName] | None:
     directory, _, file = path.rpartition("/")
     name = PartName.parse(file)
     return None if name is None else ((directory, name.node, name.writer), name)
 
 
-def _last_commits(paths: Iterable[str]) -> dict[Series, int]:
-    last: dict[Series, int] = {}
-    for series, name in filter(None, map(_parse, paths)):
-        last[series] = max(last.get(series, -1), name.last)
+def _last_commits(paths: Iterable[str]) -> dict[WriterKey, int]:
+    last: dict[WriterKey, int] = {}
+    for writer_key, name in filter(None, map(_parse, paths)):
+        last[writer_key] = max(last.get(writer_key, -1), name.last)
     return last

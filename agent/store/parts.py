@@ -16,7 +16,8 @@ class PartName(NamedTuple):
     first: int
     last: int
     rule: bool = False
-    """It holds what a rule's firing has left, which has a share of the quota to itself."""
+    """True if the file holds data kept for a rule's firing, which has its own share of the
+    quota."""
 
     @classmethod
     def parse(cls, name: str) -> "PartName | None":
@@ -35,9 +36,9 @@ class PartName(NamedTuple):
 
 
 def replaced(names: Iterable[str]) -> set[str]:
-    """Of one directory's files, those that lie within the commits of another of their writer's.
+    """The files whose commits are all covered by another file from the same writer.
 
-    So publishing one file replaces many, at once for every reader.
+    Readers skip them, so publishing a compacted file replaces its inputs atomically.
     """
     parsed = [(part, name) for name in names if (part := PartName.parse(name))]
     parsed.sort(key=lambda item: (item[0].first, -item[0].last, not item[0].rule))

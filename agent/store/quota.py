@@ -27,7 +27,7 @@ class Part:
     size: int
     tensors: list[str] = field(default_factory=list)
     commits: Commits = ()
-    """Known for the files that this writer may compact."""
+    """Set only for the files that this writer may compact."""
     level: int = 0
     """How often its rows have been compacted."""
 
@@ -72,9 +72,9 @@ class Quota:
         self.used -= part.size
 
     def victims(self, incoming: int, limit: int) -> Iterator[Part]:
-        """What must go for `incoming` more bytes to fit.
+        """The files to delete so that `incoming` more bytes fit.
 
-        Sites, graphs and events stay: they are small, and explain the rest.
+        Tables not named here are kept: they are small, and needed to interpret the rest.
         """
         excess = self.used + incoming - limit
         if excess <= 0:
@@ -82,7 +82,7 @@ class Quota:
         for part in (
             *self._routine("dumps"),
             *self._beyond_the_rules_share(limit),
-            *self._routine("stats", "spans"),
+            *self._routine("stats", "histograms", "spans"),
             *self._routine("notes"),
         ):
             yield part
@@ -93,7 +93,8 @@ class Quota:
         return (part for part in self.parts if part.table in tables and not part.name.rule)
 
     def _beyond_the_rules_share(self, limit: int) -> Iterable[Part]:
-        """Here the oldest stay, since the first fault explains the later ones."""
+        """The rule files that exceed `RULES_SHARE`. The oldest are kept, since the first fault
+        explains the later ones."""
         room, beyond = limit * RULES_SHARE, []
         for part in sorted(
             (p for p in self.parts if p.name.rule), key=lambda p: p.table == "dumps"
@@ -118,7 +119,7 @@ class Quota:
             if part := owners.get((name.writer, name.first)):
                 part.tensors.append(f"{directory}/{file}")
                 part.size += size
-            else:  # its commit was cut short
+            else:  # orphaned by an interrupted commit
                 files.remove(f"{directory}/{file}")
 
 

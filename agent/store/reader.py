@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,10 +16,10 @@ from numpy.typing import NDArray
 
 from debug_agent.agent.errors import QueryError, StoreError
 from debug_agent.agent.store import layout, parquet, parts, shards, tensors, views
-from debug_agent.agent.store.files import Files, Unreachable
+from debug_agent.agent.store.files import Files, Unreachable, is_inside
 from debug_agent.agent.store.ledger import read_ledgers
 from debug_agent.agent.store.location import resolve
-from debug_agent.agent.store.news import News
+from debug_agent.agent.store.news import NewRows
 from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.protos.redact import without_keys
 
@@ -40,7 +41,8 @@ class Store:
         self.url = files.url
         self.files = files
         self._damaged: set[str] = set()
-        self._news: News | None = None
+        self._checked: set[str] = set()
+        self._news: NewRows | None = None
         with self._reading():
             layout.require(files)
 
@@ -73,7 +75,7 @@ class Store:
     ) -> pa.Table:
         """Runs DuckDB SQL, with values for its `?` or `$name` marks, over one run or all."""
         tables = views.tables_in(sql)
-        merged = "merged_stats" in sql.lower() or len(tables) == len(SCHEMAS)
+        merged = "merged_" in sql.lower() or len(tables) == len(SCHEMAS)
         for _ in range(MAX_TRIES):
             paths = self._paths(run, tables)
             try:
@@ -82,7 +84,7 @@ class Store:
                     if result is None:
                         raise QueryError("the SQL gives no rows; try SELECT * FROM stats")
                     return result.to_arrow_table()
-            except (duckdb.Error, OSError, pa.ArrowException) as error:
+            except (duckdb.Error, OSError, UnicodeDecodeError, pa.ArrowException) as error:
                 failure = QueryError(without_keys(str(error)))
                 if isinstance(error, _FAULTS_IN_THE_SQL):
                     break
@@ -92,23 +94,30 @@ class Store:
         raise failure
 
     def load(
-        self, dump: "str | Mapping[str, Any] | pa.Table | pa.Scalar", *, whole: bool = True
+        self,
+        dump: "str | Mapping[str, Any] | pa.Table | pa.Scalar",
+        *,
+        whole: bool = True,
+        partial: bool = False,
     ) -> NDArray[Any]:
         """The tensor of a dump, given by its `id` or by its row of the table `dumps`.
 
-        For a shard, that is the whole array, unless `whole` is false.
+        For a shard, that is the whole array, unless `whole` is false. Missing shards raise
+        StoreError, unless `partial` is true: the result is then always a masked array, with their
+        values masked. A file that does not match its checksum raises StoreError.
         """
         row = self._dump_row(dump)
         if row["shard"] is None or not whole:
-            return self._read(row)
+            return shards.masked(self._read(row), False) if partial else self._read(row)
+        self._check_dump_rows(row["run"])
         same = " AND ".join(f"{column} = ?" for column in shards.KEY)
         sql = f"SELECT * FROM dumps WHERE shard IS NOT NULL AND {same}"
         rows = self.query(sql, [row[column] for column in shards.KEY], run=row["run"]).to_pylist()
-        return shards.assemble(rows or [row], self._read)
+        return shards.assemble(rows or [row], self._read, partial=partial)
 
     def _read(self, row: Mapping[str, Any]) -> NDArray[Any]:
         path = row["file"]
-        if path.startswith("/") or ".." in path.split("/"):
+        if not is_inside(path):
             raise StoreError(f"the dump's file {path!r} is outside the store")
         try:
             return tensors.decode(self.files.read(path), row["dtype"], row["shape"])
@@ -120,12 +129,17 @@ class Store:
             raise StoreError(f"{self.url}/{path} is damaged: {error}") from None
 
     def newer_than(self, seen: set[str], run: str) -> "Store":
-        """A view of the run's rows that are not in the files `seen`, which then gains theirs."""
+        """A view of the run's rows that are not in the files `seen`. Adds the current files to
+        `seen`."""
         listed = {path for paths in self._paths(run).values() for path in paths}
         view = copy.copy(self)
-        view._news = News(self.files, seen, listed)
+        view._news = NewRows(self.files, seen, listed)
         seen.update(listed)
         return view
+
+    def table_files(self, run: str | None = None) -> dict[str, list[str]]:
+        """By table, the files that a query would read now."""
+        return self._paths(run)
 
     def _dump_row(self, dump: object) -> Mapping[str, Any]:
         if isinstance(dump, pa.Table):
@@ -140,13 +154,14 @@ class Store:
             dump = dump.get("id") or dump.get("file")
         if not isinstance(dump, str):
             raise TypeError("load takes a dump's id, or a row of the table dumps that has its id")
+        self._check_dump_rows(None)
         rows = self.query("SELECT * FROM dumps WHERE $1 IN (id, file)", [dump]).to_pylist()
         if not rows:
             raise StoreError(f"{self.url} has no dump {dump!r}; see SELECT id FROM dumps")
         return dict(rows[0])
 
     def _name_in_rows(self, directory: str) -> str | None:
-        """For a run whose ledgers are all damaged."""
+        """Reads the run's name from its rows, for when all its ledgers are damaged."""
         for table in SCHEMAS:
             for file in self.files.names(f"{directory}/{table}"):
                 with suppress(FileNotFoundError, KeyError, IndexError, pa.ArrowException):
@@ -191,21 +206,40 @@ class Store:
 
     def _find_unreadable(self, paths: Mapping[str, Sequence[str]], cause: Exception) -> bool:
         """Whether a file has been removed since it was listed, or is damaged and now set aside."""
+        # A binder error is most likely a typo, unless it is about a type. DuckDB binds
+        # a query to the names in a table's first file, so that one is always checked.
+        is_typo = isinstance(cause, duckdb.BinderException) and "type" not in str(cause)
         found = False
         for table, members in paths.items():
             for path in members:
                 try:
                     data = self.files.read(path)
-                    pq.ParquetFile(pa.BufferReader(data)).read().select(SCHEMAS[table].names)
-                    if not isinstance(cause, duckdb.BinderException):  # most likely a typo
-                        views.check_readable(data)
-                    parquet.read_commits(self.files, path)
+                    if not parquet.check(data):
+                        deque(parquet.decode(data, table), maxlen=0)
+                        if not is_typo or path == members[0]:
+                            views.check_readable(data, table)
+                        parquet.read_commits(self.files, path)
                 except Unreachable:
                     raise
                 except FileNotFoundError:
                     found = True
                 except (OSError, KeyError, ValueError, pa.ArrowException) as error:
-                    log.warning("skipping the damaged file %s/%s: %s", self.url, path, error)
-                    self._damaged.add(path)
+                    self._set_aside(path, error)
                     found = True
         return found
+
+    def _check_dump_rows(self, run: str | None) -> None:
+        """Verifies the files of the table `dumps`. Queries skip checksums, and a damaged row could
+        name the wrong tensor or dtype."""
+        for path in self._paths(run, ["dumps"])["dumps"]:
+            if path not in self._checked:
+                try:
+                    with self._reading(), suppress(FileNotFoundError):
+                        parquet.check(self.files.read(path))
+                except ValueError as error:
+                    self._set_aside(path, error)
+                self._checked.add(path)
+
+    def _set_aside(self, path: str, error: Exception) -> None:
+        log.warning("skipping the damaged file %s/%s: %s", self.url, path, error)
+        self._damaged.add(path)

@@ -1,4 +1,4 @@
-"""The agents that write to a store. Each keeps its status in a file, which shows that it lives."""
+"""The agents that write to a store. Each rewrites a status file there as its heartbeat."""
 
 import logging
 import time
@@ -29,7 +29,7 @@ def entry(status: wire.Status) -> tuple[str, bytes]:
 
 
 def read_roster(files: Files) -> dict[str, wire.Status]:
-    """By path. A damaged file is named and skipped."""
+    """Each agent's status, by file path. A damaged file is logged and skipped."""
     found = {}
     for path in (f"{AGENTS}/{name}" for name in files.names(AGENTS)):
         try:

@@ -2,6 +2,9 @@
 
 import pyarrow as pa
 
+from debug_agent.protos.summary import COUNTS, FIGURES
+from debug_agent.protos.tables import TABLES, Kind
+
 _INT, _FLOAT, _TEXT = pa.int64(), pa.float64(), pa.string()
 _SHAPE = pa.list_(_INT)
 
@@ -27,9 +30,18 @@ _SUBJECT = {
 _OWN = {
     "stats": {
         **_SUBJECT,
-        **dict.fromkeys(["numel", "nan", "inf", "zeros"], _INT),
-        **dict.fromkeys(["min", "max", "mean", "std", "l2"], _FLOAT),
+        **dict.fromkeys(["numel", *COUNTS], _INT),
+        **dict.fromkeys(FIGURES, _FLOAT),
         "checksum": _TEXT,
+        "mode": _TEXT,
+    },
+    "histograms": {
+        **_SUBJECT,
+        **dict.fromkeys(["numel", "nan", "inf"], _INT),
+        **dict.fromkeys(["min", "max"], _FLOAT),
+        "bins": pa.list_(_FLOAT),
+        "counts": pa.list_(_INT),
+        "mode": _TEXT,
     },
     "dumps": {"id": _TEXT, **_SUBJECT, "file": _TEXT, "rule": _TEXT},
     "spans": {
@@ -49,10 +61,16 @@ _OWN = {
     "sites": dict.fromkeys(["site", "framework", "type", "source"], _TEXT),
     "notes": {"key": _TEXT, "number": _FLOAT, "text": _TEXT},
     "graphs": dict.fromkeys(["name", "graph", "framework", "listing"], _TEXT),
+    **{
+        table: {name: _INT if kind is Kind.INT else _TEXT for name, kind in TABLES[table].items()}
+        for table in ("processes", "probes")
+    },
 }
 
 SCHEMAS: dict[str, pa.Schema] = {name: pa.schema(_COMMON | own) for name, own in _OWN.items()}
 COMMON_COLUMNS = tuple(_COMMON)
+ADDED_COLUMNS = {"stats": ("mode",)}
+"""The text columns that files of release 0.1.0 lack. They read as null."""
 
 
 def dropped_event(beside: pa.Table, table: str, count: int, message: str) -> pa.Table:

@@ -40,7 +40,7 @@ class Staging:
 
 
 def make_private(directory: Path) -> None:
-    """For a directory of a known name in a shared place, where another user may have been first."""
+    """Creates a private directory, and refuses one that another user created first at that path."""
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = directory.lstat()
     if found.st_uid != os.getuid() or found.st_mode & 0o007 or not stat.S_ISDIR(found.st_mode):
@@ -48,7 +48,7 @@ def make_private(directory: Path) -> None:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """A hard link where there can be one."""
+    """Hard-links `target` to `source`, or copies if a link is not possible."""
     try:
         target.hardlink_to(source)
     except OSError:

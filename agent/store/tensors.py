@@ -10,6 +10,7 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from debug_agent.agent.store import checksums
 from debug_agent.protos.dtypes import numpy_dtype
 
 _CODES = {
@@ -29,22 +30,35 @@ def size_of(dtype: str, shape: Sequence[int]) -> int:
     return math.prod(shape) * numpy_dtype(dtype).itemsize
 
 
-def header(dtype: str, shape: Sequence[int]) -> bytes:
-    """What precedes the bytes. The library only writes whole tensors, and ours arrive in chunks.
+def header(dtype: str, shape: Sequence[int], *, checksum: bool = False) -> bytes:
+    """The safetensors header. We build it, since the library cannot write a tensor in chunks.
 
-    A dtype that the format lacks is stored as bytes, with one more dimension.
+    A dtype that the format lacks is stored as bytes, with one more dimension. With `checksum`, the
+    header holds a blank checksum, which the writer must fill in.
     """
     code, stored_shape = _CODES.get(dtype), list(shape)
     if code is None:
         code, stored_shape = "U8", [*shape, numpy_dtype(dtype).itemsize]
     entry = {"dtype": code, "shape": stored_shape, "data_offsets": [0, size_of(dtype, shape)]}
-    text = json.dumps({"__metadata__": {"dtype": dtype}, "value": entry}).encode()
+    metadata = {"dtype": dtype} | ({checksums.KEY: checksums.BLANK} if checksum else {})
+    text = json.dumps({"__metadata__": metadata, "value": entry}).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
 
 
+def check(data: bytes) -> bool:
+    """False for a file with no checksum. Raises ValueError for a damaged one."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    try:
+        stated = json.loads(data[8:end]).get("__metadata__", {}).get(checksums.KEY)
+    except (ValueError, AttributeError, RecursionError):
+        raise ValueError("its header cannot be read") from None
+    return checksums.check(data, stated, slice(end))
+
+
 def decode(data: bytes, dtype: str, shape: Sequence[int]) -> NDArray[Any]:
     """Raises ValueError for a damaged file."""
+    check(data)
     try:
         ((_, tensor),) = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:

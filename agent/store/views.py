@@ -4,29 +4,33 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import duckdb
 
 from debug_agent.agent.store.files import Files
-from debug_agent.agent.store.news import EVERY_ROW, News
-from debug_agent.agent.store.schemas import SCHEMAS
-from debug_agent.agent.store.shards import MERGED_STATS
+from debug_agent.agent.store.news import EVERY_ROW, NewRows
+from debug_agent.agent.store.schemas import ADDED_COLUMNS, SCHEMAS
+from debug_agent.agent.store.shards import MERGED_VIEWS
 
 _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "python_enable_replacements": False,
 }
+# Parquet's minimum and maximum leave NaN out. Unless it is told so, DuckDB trusts them: it skips
+# row groups that hold NaN, and answers max() without reading. Other columns are still pruned.
+_SCAN_OPTIONS = "hive_partitioning = false, can_have_nan = true"
 
 
 def tables_in(sql: str) -> list[str]:
-    """Those that a query may read; all, for one that names none, such as SHOW TABLES."""
+    """The tables that `sql` may read. If it names none, as in SHOW TABLES, all of them."""
     text = sql.lower()
     return [table for table in SCHEMAS if table in text] or list(SCHEMAS)
 
 
 def connect(
-    files: Files, paths: Mapping[str, Sequence[str]], news: News | None, *, merged: bool
+    files: Files, paths: Mapping[str, Sequence[str]], news: NewRows | None, *, merged: bool
 ) -> duckdb.DuckDBPyConnection:
     """An in-memory database: nothing is locked, and nothing is written beside the store."""
     connection = duckdb.connect(config=_CONFIG)
@@ -34,31 +38,54 @@ def connect(
     if not files.is_local:
         connection.register_filesystem(files.fs)
     for table, members in paths.items():
-        if scans := _scans(files, members, news):
+        if scans := _scans(files, members, news, _options(table)):
             connection.execute(f"CREATE VIEW {table} AS {' UNION ALL '.join(scans)}")
         else:
             connection.from_arrow(SCHEMAS[table].empty_table()).create(table)
-    if merged:
-        connection.execute(f"CREATE VIEW merged_stats AS {MERGED_STATS}")
+        if merged and table in MERGED_VIEWS:
+            connection.execute(f"CREATE VIEW merged_{table} AS {MERGED_VIEWS[table]}")
     return connection
 
 
-def check_readable(data: bytes) -> None:
-    """Raises ValueError for a Parquet file that DuckDB cannot read, as Arrow sometimes can."""
+def check_readable(data: bytes, table: str) -> None:
+    """Raises ValueError for a Parquet file that DuckDB cannot read, as Arrow sometimes can.
+
+    That includes a damaged name or type, which fails the queries over all the table's files.
+    """
     # A copy, so that a store which fails just now is not taken for damage.
     with suppress(OSError), tempfile.NamedTemporaryFile() as copy:
         copy.write(data)
         copy.flush()
         try:
             with duckdb.connect(config=_CONFIG) as connection:
-                connection.read_parquet(_escaped(copy.name)).to_arrow_table()
+                rows = connection.read_parquet(_escaped(copy.name))
+                sound = connection.from_arrow(SCHEMAS[table].empty_table())
+                found = dict(zip(rows.columns, map(str, rows.types), strict=True))
+                for name, kind in zip(sound.columns, sound.types, strict=True):
+                    if kind.id in ("list", "struct") and found.get(name) != str(kind):
+                        raise ValueError(f"its column {name} is not of the type {kind}")
+                rows.to_arrow_table()
         except duckdb.OutOfMemoryException:
-            return  # it may be ours, and a sound file must not be skipped
+            return  # lack of memory does not show that the file is damaged
         except (duckdb.Error, OSError) as error:
             raise ValueError(str(error)) from None
 
 
-def _scans(files: Files, paths: Sequence[str], news: News | None) -> list[str]:
+@cache
+def _options(table: str) -> str:
+    """Given the columns, DuckDB fills in those that a file lacks, and need not open all first."""
+    if table not in ADDED_COLUMNS:
+        return _SCAN_OPTIONS
+    with duckdb.connect(config=_CONFIG) as connection:
+        rows = connection.from_arrow(SCHEMAS[table].empty_table())
+        columns = ", ".join(
+            f"'{name}': {{name: '{name}', type: '{kind}', default_value: NULL}}"
+            for name, kind in zip(rows.columns, rows.types, strict=True)
+        )
+    return f"{_SCAN_OPTIONS}, schema = MAP {{{columns}}}"
+
+
+def _scans(files: Files, paths: Sequence[str], news: NewRows | None, options: str) -> list[str]:
     whole, scans = [], []
     for path in paths:
         rows = EVERY_ROW if news is None else news.rows(path)
@@ -67,16 +94,16 @@ def _scans(files: Files, paths: Sequence[str], news: News | None) -> list[str]:
         elif rows:
             scans.append(
                 f"SELECT * EXCLUDE (file_row_number) FROM read_parquet({_literal(files, path)}, "
-                "hive_partitioning = false, file_row_number = true) "
+                f"{options}, file_row_number = true) "
                 f"WHERE file_row_number >= {rows.start} AND file_row_number < {rows.stop}"
             )
     if whole:
-        scans.append(f"SELECT * FROM read_parquet([{', '.join(whole)}], hive_partitioning = false)")
+        scans.append(f"SELECT * FROM read_parquet([{', '.join(whole)}], {options})")
     return scans
 
 
 def _literal(files: Files, path: str) -> str:
-    """A view takes no parameters."""
+    """The path as a quoted SQL literal, since CREATE VIEW takes no parameters."""
     return "'" + _escaped(f"{files.url}/{path}").replace("'", "''") + "'"
 
 

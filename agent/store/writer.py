@@ -22,13 +22,14 @@ from debug_agent.agent.store.staging import Staging
 
 log = logging.getLogger("debug_agent.store")
 
+MAX_CONFIGS = 32
 RULE_DUMPS = "dumps.rule"
-"""They get a file of their own, and so marks of their own."""
+"""The ledger's key for dumps taken by rules. They go in separate files, so are tracked apart."""
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """Rows of one stream, up to a batch. For a dump, `tensor` is its finished file."""
+    """One stream's rows, up to batch `sequence`. For a dump, `tensor` is its completed file."""
 
     stream: str
     sequence: int
@@ -41,6 +42,8 @@ class StoreWriter:
         self.files = Files(url)
         self.node = node
         self._marked = False
+        self._configs: dict[str, str] = {}
+        """Recent configs by hash, kept to be written again if the store is deleted."""
         try:
             self.staging = Staging(self.files, node)
             self.mark()
@@ -57,8 +60,20 @@ class StoreWriter:
             self.staging.put(layout.MARKER, layout.marker())
         self._marked = True
 
+    def restore(self) -> None:
+        """Makes the store again if somebody has deleted it."""
+        if self._marked and not self.files.exists(layout.MARKER):
+            for config_hash, text in self._configs.items():
+                self.staging.put(layout.config_file(config_hash), text.encode())
+            self.staging.put(layout.MARKER, layout.marker())
+            log.warning("the store at %s was deleted, and has been made again", self.files.url)
+
     def keep_config(self, config_hash: str, text: str) -> None:
         self.staging.put(layout.config_file(config_hash), text.encode())
+        self._configs.pop(config_hash, None)
+        self._configs[config_hash] = text
+        if len(self._configs) > MAX_CONFIGS:
+            del self._configs[next(iter(self._configs))]
 
 
 class RunWriter:
@@ -71,9 +86,16 @@ class RunWriter:
         self._quota = Quota(self._files, self._directory, store.node)
         self._id = os.urandom(3).hex()
         self._commit: Commit | None = None
+        self._ledger_path = f"{self._directory}/{layout.NODES}/{store.node}.json"
+        self._deleted: Counter[str] = Counter()
+        """By table, rows that somebody has deleted, and that no event counts yet."""
 
     def attempts(self, processes: Iterable[tuple[str, int]]) -> dict[tuple[str, int], int]:
-        """By stream and rank: how many other processes, on any node, were that rank before."""
+        """The attempt of each (stream, rank): how many processes had that rank before it.
+
+        Only processes that are already in a ledger count, so numbers follow the order of reaching
+        the store. A host that was cut off numbers its processes after those that replaced them.
+        """
         keys, own = {(s, rank): f"{s}/{rank}" for s, rank in processes}, self._ledger.attempts
         if new := [key for key in keys.values() if key not in own]:
             known = dict(own)
@@ -90,12 +112,14 @@ class RunWriter:
         return self._ledger.marks.get(table, {}).get(stream, 0)
 
     def protect(self, steps: Steps) -> None:
-        """The statistics of these steps belong to a firing."""
+        """Marks these steps as a firing's, so that the quota keeps their statistics longer."""
         self._ledger.add_firing(steps)
 
     def store(self, deliveries: Sequence[Delivery], max_bytes: int) -> None:
-        """Makes the rows durable, leaving out those that are. After a failure, call it again."""
+        """Makes the rows durable, skipping those already stored. Safe to retry after a failure."""
         self.finish()
+        if self._quota.parts and not self._files.exists(self._ledger_path):
+            self._count_deleted()
         commit = Commit(self._files, self._store.staging, self._directory)
         try:
             self._prepare(commit, deliveries, max_bytes)
@@ -104,7 +128,8 @@ class RunWriter:
             raise
         if commit.moves:
             self._commit, self._ledger.updated = commit, time.time()
-            self.finish()
+            self._deleted.clear()
+            self._carry_out(commit)
 
     def compact(self, max_bytes: int) -> None:
         self.finish()
@@ -117,10 +142,13 @@ class RunWriter:
                     commit.abandon()
                     if not isinstance(error, FileNotFoundError | ValueError | pa.ArrowException):
                         raise
-                    parts[-1].commits = ()  # one is gone or damaged; no later try reaches it
+                    log.warning("leaving a file out of compaction: %s", error)
+                    # An input is gone or damaged. Without `commits`, this file and older files are
+                    # never chosen again.
+                    parts[-1].commits = ()
                     break
                 self._commit = commit
-                self.finish()
+                self._carry_out(commit)
 
     def sweep(self, grace: float) -> bool:
         """Removes what was replaced at least `grace` seconds ago. True if nothing is left to do."""
@@ -131,11 +159,16 @@ class RunWriter:
         return not self._quota.replaced and self._commit is None
 
     def finish(self) -> None:
-        """Carries out the commit that is ready, or that a failure has cut short."""
+        """Carries out the commit that a failure has cut short, unless its files were deleted."""
         if (commit := self._commit) is None:
             return
-        ledger_path = f"{self._directory}/{layout.NODES}/{self._store.node}.json"
-        self._store.staging.put(ledger_path, self._ledger.model_dump_json().encode())
+        if all(staged.exists() for staged, _, _ in commit.moves):
+            self._carry_out(commit)
+        else:
+            self._give_up(commit)
+
+    def _carry_out(self, commit: Commit) -> None:
+        self._store.staging.put(self._ledger_path, self._ledger.model_dump_json().encode())
         while commit.moves:
             staged, path, part = commit.moves[0]
             self._files.publish(staged, path)
@@ -153,6 +186,24 @@ class RunWriter:
             self._quota.forget(commit.victims.pop())
         self._commit = None
 
+    def _give_up(self, commit: Commit) -> None:
+        """Drops a commit whose staged files are gone. The next `store` writes its rows again."""
+        self._ledger.recover(self._files)
+        self._count_deleted()
+        commit.abandon()
+        self._commit = None
+
+    def _count_deleted(self) -> None:
+        """Forgets the files that are gone, which would otherwise use up the quota."""
+        left = Quota(self._files, self._directory, self._store.node)
+        kept = {part.path for part in left.parts}.union(left.replaced)
+        for part in self._quota.parts:
+            if part.path not in kept:
+                self._deleted[part.table] += part.rows(self._files)
+        self._quota = left
+        if self._deleted:
+            log.warning("what was stored of run %r was deleted; storing goes on", self._ledger.run)
+
     def _prepare(self, commit: Commit, deliveries: Sequence[Delivery], max_bytes: int) -> None:
         rows: defaultdict[str, list[tuple[pa.Table, Path | None]]] = defaultdict(list)
         marks: defaultdict[str, Marks] = defaultdict(dict)
@@ -168,6 +219,10 @@ class RunWriter:
             return
         beside, name, parts = next(iter(rows.values()))[-1][0], self._next_name(), {}
         events = [table for table, _ in rows.pop("events", [])]
+        why = "records of the table {} were deleted from the store while the run went on"
+        events += [
+            dropped_event(beside, t, n, f"{n} {why.format(t)}") for t, n in self._deleted.items()
+        ]
         for key, members in sorted(rows.items()):
             if key == RULE_DUMPS:
                 parts[key] = commit.add_dumps(self._next_name()._replace(rule=True), members)
@@ -199,7 +254,8 @@ class RunWriter:
         ]
 
     def _files_of(self, part: Part) -> list[str]:
-        """In this order, nothing that it replaced comes back, and no row lacks its tensor."""
+        """The files to delete for `part`. The order ensures that after an interruption no replaced
+        file becomes visible again, and no row lacks its tensor."""
         directory, own = part.path.rpartition("/")[0], part.name
         covered = [
             path

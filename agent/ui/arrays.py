@@ -21,7 +21,7 @@ _PART = re.compile(f"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?")
 
 def summary(array: NDArray[Any]) -> dict[str, Any]:
     """Counts, and histograms of the finite values and of their magnitudes in powers of two."""
-    counts = dict.fromkeys(["nan", "inf", "zeros"], 0)
+    counts = dict.fromkeys(["nan", "inf", "negative_inf", "zeros"], 0)
     low, high, first = math.inf, -math.inf, None
     exponents = np.zeros(1024 - _LEAST_EXPONENT, int)
     for start, values in _chunks(array):
@@ -29,13 +29,14 @@ def summary(array: NDArray[Any]) -> dict[str, Any]:
         finite, nan = values[is_finite], int(np.isnan(values).sum())
         counts["nan"] += nan
         counts["inf"] += len(values) - len(finite) - nan
+        counts["negative_inf"] += int(np.isneginf(values).sum())
         counts["zeros"] += int((finite == 0).sum())
         if first is None and len(finite) < len(values):
             first = [int(n) for n in np.unravel_index(start + is_finite.argmin(), array.shape)]
         low, high = finite.min(initial=low), finite.max(initial=high)
         powers = np.frexp(finite[finite != 0])[1] - 1 - _LEAST_EXPONENT
         exponents += np.bincount(powers, minlength=len(exponents))
-    answer = {"numel": array.size, **counts, "first_nonfinite": first}
+    answer: dict[str, Any] = {"numel": array.size, **counts, "first_nonfinite": first}
     if low > high:
         return answer | {"min": None, "max": None, "histogram": None, "magnitudes": None}
     magnitudes = None
@@ -44,11 +45,18 @@ def summary(array: NDArray[Any]) -> dict[str, Any]:
         magnitudes = {"edges": edges.tolist(), "counts": exponents[used[0] : used[-1] + 1].tolist()}
     low, high = float(low), float(high)
     histogram = _histogram(array, low, high)
+    answer["exact"] = _exact_ends(array, low, high)
     return answer | {"min": low, "max": high, "histogram": histogram, "magnitudes": magnitudes}
 
 
+def count_nonfinite(array: NDArray[Any]) -> tuple[int, int]:
+    """The numbers of NaNs and of infinities."""
+    counts = [(np.isnan(values).sum(), np.isinf(values).sum()) for _, values in _chunks(array)]
+    return sum(int(nan) for nan, _ in counts), sum(int(inf) for _, inf in counts)
+
+
 def default_index(shape: Sequence[int], through: Sequence[int] | None) -> str:
-    """The last two axes, and for the others the place of `through`."""
+    """An index that keeps the last two axes whole, and passes through the element `through`."""
     fixed = [str(n) for n in (through or [0] * len(shape))[:-2]]
     return ", ".join(fixed + [":"] * min(2, len(shape)))
 
@@ -56,7 +64,8 @@ def default_index(shape: Sequence[int], through: Sequence[int] | None) -> str:
 def plane(array: NDArray[Any], index: str) -> dict[str, Any]:
     """`array[index]`. If it is large, a cell is the value of its block that is furthest from 0.
 
-    `rows` and `columns` say where each block starts, along the array's own axes.
+    `rows` and `columns` say where each block starts, along the array's own axes. `texts` are
+    the cells as NumPy prints them, since a JSON number cannot hold every 64-bit integer.
     """
     parts = _parse(index, array.shape)
     kept = [
@@ -71,37 +80,57 @@ def plane(array: NDArray[Any], index: str) -> dict[str, Any]:
         raise AgentError(f"[{index}] holds no value of a tensor of shape {list(array.shape)}")
     chosen = np.asarray(array[parts]).reshape(len(rows), len(columns))
     tall, wide = math.ceil(len(rows) / MOST_ROWS), math.ceil(len(columns) / MOST_COLUMNS)
-    starts = np.arange(0, len(columns), wide)
-    values, flags = [], []
-    for top in range(0, len(rows), tall):
-        band = _real(chosen[top : top + tall])
-        flag = np.where(np.isnan(band).any(0), 2, np.isinf(band).any(0))
-        flags.append(np.maximum.reduceat(flag, starts).tolist())
-        band[np.isinf(band)] = np.nan
-        low, high = (pool.reduceat(pool.reduce(band), starts) for pool in (np.fmin, np.fmax))
-        values.append(
-            [None if math.isnan(v) else float(v) for v in np.where(high >= -low, high, low)]
-        )
+    bands = [_pool(chosen[top : top + tall], wide) for top in range(0, len(rows), tall)]
+    values, flags, texts = map(list, zip(*bands, strict=True))
     return {
         "index": index,
         "fixed": [None if isinstance(part, slice) else part for part in parts],
         "rows": list(rows[::tall]),
         "columns": list(columns[::wide]),
         "block": [tall, wide],
+        "strides": [rows.step, columns.step],
+        "stops": [rows.stop, columns.stop],
         "values": values,
         "flags": flags,
+        "texts": texts,
     }
 
 
+def _pool(band: NDArray[Any], wide: int) -> tuple[list[float | None], list[int], list[str]]:
+    """The value, the flag and the text of each block of `wide` columns."""
+    real, starts = _real(band), np.arange(0, band.shape[1], wide)
+    masks = {"NaN": np.isnan(real), "inf": real == np.inf, "-inf": real == -np.inf}
+    found = {name: np.logical_or.reduceat(mask.any(0), starts) for name, mask in masks.items()}
+    sizes = np.where(np.isfinite(real), np.abs(real), -1)
+    best_rows, best_sizes = sizes.argmax(0), sizes.max(0)
+    values, flags, texts = [], [], []
+    for block, start in enumerate(starts):
+        column = start + best_sizes[start : start + wide].argmax()
+        place, any_finite = (best_rows[column], column), best_sizes[column] >= 0
+        kinds = [name for name in masks if found[name][block]]
+        values.append(float(real[place]) if any_finite else None)
+        flags.append(2 if "NaN" in kinds else 1 if kinds else 0)
+        texts.append(", and ".join([str(band[place]), *kinds] if any_finite else kinds))
+    return values, flags, texts
+
+
 def _parse(index: str, shape: Sequence[int]) -> tuple[int | slice, ...]:
-    texts = index.strip().removeprefix("[").removesuffix("]").split(",") if index else []
+    inside = index.strip().removeprefix("[").removesuffix("]").rstrip().removesuffix(",")
+    texts = [text.strip() for text in inside.split(",")] if index else []
+    texts = [text for text in texts if text != "None"]  # a new axis of size 1 changes no plane
+    if "..." in texts:
+        at = texts.index("...")
+        texts[at : at + 1] = [":"] * (len(shape) - len(texts) + 1)
     if len(texts) > len(shape):
         raise AgentError(f"[{index}] names {len(texts)} axes, and the shape is {list(shape)}")
     parts: list[int | slice] = []
     for text, size in zip(texts, shape, strict=False):
         found = _PART.fullmatch(text)
         if found is None or not (found[1] or found[2]) or int(found[4] or 1) == 0:
-            raise AgentError(f"bad index {text.strip()!r}; write it as for NumPy: 0, :, 10:20")
+            raise AgentError(
+                f"bad index {text!r}; write it as for NumPy, with integers, ranges and "
+                "at most one ellipsis: 0, ..., 10:20"
+            )
         start, stop, stride = (int(n) if n else None for n in found.group(1, 3, 4))
         if found[2] or start is None:
             parts.append(slice(start, stop, stride))
@@ -110,6 +139,14 @@ def _parse(index: str, shape: Sequence[int]) -> tuple[int | slice, ...]:
         else:
             raise AgentError(f"index {start} is outside an axis of size {size}")
     return (*parts, *[slice(None)] * (len(shape) - len(parts)))
+
+
+def _exact_ends(array: NDArray[Any], low: float, high: float) -> list[str]:
+    """The least and the largest finite value, as NumPy prints them in the array's own type."""
+    if array.dtype.kind in "iub":
+        return [str(array.min()), str(array.max())]
+    own_type = float if array.dtype.kind == "c" else array.dtype.type
+    return [str(own_type(low)), str(own_type(high))]
 
 
 def _histogram(array: NDArray[Any], low: float, high: float) -> dict[str, Any]:

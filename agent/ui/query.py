@@ -1,4 +1,4 @@
-"""The part of a view's URL after the question mark, checked."""
+"""Parses and validates the query string of a view's URL."""
 
 from collections.abc import Collection, Iterable, Mapping
 

@@ -8,7 +8,7 @@ import re
 
 from debug_agent.agent.errors import StoreError
 from debug_agent.agent.ui.query import Query
-from debug_agent.agent.ui.runs import Json, Run
+from debug_agent.agent.ui.runs import CachedRun, Json
 from debug_agent.agent.ui.server import STATIC, to_json
 from debug_agent.agent.ui.views import VIEWS
 
@@ -32,8 +32,8 @@ _PAGE = """<!doctype html>
 """
 
 
-def report(run: Run, *, values: bool = True) -> str:
-    """Unless `values`, it holds no element of any dump."""
+def report(run: CachedRun, *, values: bool = True) -> str:
+    """Builds the HTML. If `values` is false, it contains no element of any dump."""
     style = "\n".join(map(_read, ["vendor/uPlot.min.css", "style.css"]))
     library = f"/*\n{_read('vendor/LICENSE')}*/\n{_read('vendor/uPlot.iife.min.js')}"
     modules: dict[str, str] = {}
@@ -42,7 +42,7 @@ def report(run: Run, *, values: bool = True) -> str:
     return _PAGE.format(
         policy=f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
         "base-uri 'none'; form-action 'none'",
-        title=html.escape(f"Report on run {run.name}"),
+        title=html.escape(f"Report on run {run.name} ({run.state})"),
         style=style,
         lines="".join(f"<p>{html.escape(line)}</p>" for line in run.verdict["lines"]),
         sections=to_json(_sections(run, values)).replace("<", r"\u003c"),
@@ -50,7 +50,7 @@ def report(run: Run, *, values: bool = True) -> str:
     )
 
 
-def _sections(run: Run, values: bool) -> list[Json]:
+def _sections(run: CachedRun, values: bool) -> list[Json]:
     def section(view: str, **query: object) -> Json:
         return {"view": view, "data": VIEWS[view](run, Query(query))}
 
@@ -58,11 +58,18 @@ def _sections(run: Run, values: bool) -> list[Json]:
     sections = [section("verdict")]
     if sections[0]["data"]["charted"]:
         sections.append(section("site", site=fault["site"], tensor=fault.get("tensor")))
-    for name in (fault.get("dumps") or [])[: MOST_DUMPS if values else 0]:
+    dumps = sections[0]["data"]["dumps"]
+    drawn = dumps[: MOST_DUMPS if values else 0]
+    if len(drawn) < len(dumps):
+        listed = {"dumps": dumps, "total": len(dumps), "drawn": len(drawn)}
+        sections.append({"view": "dumps", "data": listed})
+    for dump in drawn:
         try:
-            sections.append(section("dumps", id=name))
+            sections.append(section("dumps", id=dump["id"]))
         except StoreError as error:
             sections.append({"error": str(error)})
+    if (layers := section("layers"))["data"]["total"]:
+        sections.append(layers)
     glance = sections[0]["data"]["heatmap"]
     over_time = {series.tensor for series in run.outline if series.last > series.first}
     for tensor in run.tensors():
@@ -71,9 +78,7 @@ def _sections(run: Run, values: bool) -> list[Json]:
             sections.append(section("heatmap", tensor=tensor))
     if (graphs := section("graphs"))["data"]["groups"]:
         sections.append(graphs)
-    if (health := section("health"))["data"]["agent"] or health["data"]["dropped"]:
-        sections.append(health)
-    return sections
+    return [*sections, section("health")]
 
 
 def _bundle(name: str, modules: dict[str, str]) -> None:

@@ -1,16 +1,20 @@
-"""A store's runs as the views read them. What several views need is kept until the run grows."""
+"""A store's runs as the views read them. Shared results are cached until the run gets new files."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from debug_agent.agent.analysis.why import why
+from debug_agent.agent.analysis.liveness import State, state_of
+from debug_agent.agent.analysis.why import endings, why
+from debug_agent.agent.analysis.why.attempts import latest
+from debug_agent.agent.analysis.why.run import RunReader
 from debug_agent.agent.store import layout
+from debug_agent.agent.store.files import Files
 from debug_agent.agent.store.reader import Parameters, Store
 from debug_agent.agent.store.schemas import SCHEMAS
+from debug_agent.protos.enums import TENSORS
 from debug_agent.protos.runs import digest
-from debug_agent.protos.words import TENSORS
 
 Json = dict[str, Any]
 
@@ -39,26 +43,43 @@ class Series:
     last_attempt: int
 
 
-class Run:
+class CachedRun:
     def __init__(self, runs: "Runs", name: str, version: str) -> None:
         self.runs = runs
         self.store = runs.store
         self.name = name
         self.version = version
+        self._answers: dict[Callable[[CachedRun], Json], Json] = {}
 
     def rows(self, sql: str, parameters: Parameters | None = None) -> list[Json]:
         rows: list[Json] = self.store.query(sql, parameters, run=self.name).to_pylist()
         return rows
 
+    def once(self, compute: "Callable[[CachedRun], Json]") -> Json:
+        """Returns `compute(self)`, cached until the run gets new files."""
+        if compute not in self._answers:
+            self._answers[compute] = compute(self)
+        return self._answers[compute]
+
     @cached_property
     def outline(self) -> list[Series]:
-        """In the order in which they first ran."""
+        """A `Series` for each site and kind of tensor, in the order of first execution."""
         return [Series(**row) for row in self.rows(_OUTLINE)]
 
     @cached_property
     def verdict(self) -> Json:
         found = why(self.store, self.name)
-        return {"fault": found.as_json()["fault"], "lines": found.lines()}
+        about = {"lines": found.lines(), "nothing_watched": found.nothing_watched}
+        return {"fault": found.as_json()["fault"], **about}
+
+    @property
+    def state(self) -> State:
+        """Not cached, since an agent can fall silent without any new file."""
+        return state_of(self.store, self.name, *self._outcome)
+
+    @cached_property
+    def _outcome(self) -> tuple[set[str], str]:
+        return endings.outcome(latest(RunReader(self.store, self.name)))
 
     def tensors(self, site: str | None = None) -> list[str]:
         """The kinds of tensor that have statistics, with outputs first."""
@@ -68,16 +89,29 @@ class Run:
 
 
 class Runs:
-    def __init__(self, store: Store, ask_agent: AskAgent = lambda _: None) -> None:
-        self.store = store
+    def __init__(self, store: Store | Files, ask_agent: AskAgent = lambda _: None) -> None:
+        """Pass `Files` in place of a `Store` for a location that may hold no store yet."""
+        self._store = store
+        self.url = store.url
         self.ask_agent = ask_agent
-        self._read: dict[str, Run] = {}
+        self.dump_counts: dict[str, tuple[int, int]] = {}
+        """The NaNs and infinities in each dump file that has been read. Files never change."""
+        self._read: dict[str, CachedRun] = {}
 
-    def open(self, name: str | None) -> Run:
-        """By default, the latest."""
+    @property
+    def store(self) -> Store:
+        if isinstance(self._store, Files):
+            self._store = Store(self._store)
+        return self._store
+
+    def has_store(self) -> bool:
+        return isinstance(self._store, Store) or layout.check_format(self._store)
+
+    def open(self, name: str | None) -> CachedRun:
+        """Opens a run, by default the latest. Its cache is reused if its files have not changed."""
         name = self.store.find_run(name)
         directory = layout.run_directory(name)
         version = digest(repr([self.store.files.names(f"{directory}/{t}") for t in SCHEMAS]))
         if (run := self._read.get(name)) is None or run.version != version:
-            run = self._read[name] = Run(self, name, version)
+            run = self._read[name] = CachedRun(self, name, version)
         return run

@@ -10,8 +10,8 @@ from pathlib import Path
 from socketserver import TCPServer
 from urllib.parse import parse_qsl
 
-from debug_agent.agent.cli.output import jsonable
 from debug_agent.agent.errors import AgentError
+from debug_agent.agent.json_values import jsonable
 from debug_agent.agent.ui.query import Query
 from debug_agent.agent.ui.runs import Json, Runs
 from debug_agent.agent.ui.views import VIEWS
@@ -21,7 +21,7 @@ log = logging.getLogger("debug_agent.ui")
 STATIC = Path(__file__).with_name("static")
 LOOPBACK = "127.0.0.1"
 
-# Any port, since `ssh -L` may forward another. A rebound DNS name is what this keeps out.
+# Checking the Host header blocks DNS rebinding. Any port passes, since `ssh -L` may change it.
 _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 _TYPES = {
     ".html": "text/html",
@@ -65,11 +65,12 @@ class Server(ThreadingHTTPServer):
 
     def pulse(self, query: Query) -> Json:
         """What the page polls. `version` changes whenever the runs that it shows do."""
-        names = self.runs.store.runs()
+        names = self.runs.store.runs() if self.runs.has_store() else []
         run = query.get("run") or (names[-1] if names else None)
-        shown = [name for name in (run, query.get("other")) if name in names]
-        version = [self.runs.open(name).version for name in shown]
-        return {"store": self.runs.store.url, "runs": names[::-1], "run": run, "version": version}
+        shown = [self.runs.open(name) for name in (run, query.get("other")) if name in names]
+        state = shown[0].state if run in names else None
+        about = {"run": run, "version": [each.version for each in shown], "state": state}
+        return {"store": self.runs.url, "runs": names[::-1]} | about
 
 
 class _Handler(BaseHTTPRequestHandler):

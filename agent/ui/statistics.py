@@ -14,13 +14,13 @@ POOLED = {
     "nonfinite": "max((nan + inf) / nullif(numel, 0))",
 }
 SAME_FOR_SHARDS = ("absmax", "min", "max")
-"""Pooling the shards of a tensor gives that of the whole, without the cost of merging them."""
+"""Statistics that can be pooled straight from shards, without the cost of merging them first."""
 
 FLAG = "CASE WHEN max(nan) > 0 THEN 2 WHEN max(inf) > 0 THEN 1 ELSE 0 END"
 """0 if all values are finite, 1 for an infinity, 2 for a NaN."""
 
 
 def source(condition: str, *, merged: bool) -> str:
-    """A subquery. `stats` is narrowed under its own name, so that only what is shown is merged."""
+    """A subquery over `stats`. A filtered CTE shadows the table, so only shown rows are merged."""
     narrowed = f"FROM main.stats WHERE {condition}"
     return f"(WITH stats AS ({narrowed}) FROM ({MERGED_STATS}))" if merged else f"({narrowed})"

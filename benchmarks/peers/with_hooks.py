@@ -1,6 +1,6 @@
 """What people do without a tool: hooks of their own, or the detector that transformers ships."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -8,11 +8,11 @@ from transformers.debug_utils import DebugUnderflowOverflow
 
 from benchmarks.measure import Step
 from benchmarks.workloads import Workload
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.core.base.trees import leaves
 
 
 @contextmanager
-def hand_written_hooks(work: Workload) -> Iterator[Step]:
+def hand_written_hooks(work: Workload, only: Iterable[torch.nn.Module] = ()) -> Iterator[Step]:
     """The same figures of the same tensors, kept in a list and never stored."""
     rows = []
 
@@ -28,7 +28,7 @@ def hand_written_hooks(work: Workload) -> Iterator[Step]:
                 tensor.register_hook(measure)
 
     with ExitStack() as stack:
-        for module in work.model.modules():
+        for module in only or work.model.modules():
             stack.enter_context(module.register_forward_hook(hook))
         yield work.step
 

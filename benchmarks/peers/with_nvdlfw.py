@@ -8,7 +8,7 @@ How its work differs from ours:
 
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ import nvdlfw_inspect.api as inspect
 import torch
 
 from benchmarks.workloads import Workload
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.core.base.trees import leaves
 
 FIGURES = ["min", "max", "mean", "std", "l2_norm"]
 FEATURE = {"enabled": True, "tensors": ["output", "grad"], "stats": FIGURES, "freq": 1}
@@ -37,7 +37,9 @@ class Nvdlfw:
         (self._log,) = Path(self._directory.name).glob("*statistics_logs/*.log")
 
     @contextmanager
-    def watching(self, work: Workload, tensors: list[int]) -> Iterator[Callable[[], None]]:
+    def watching(
+        self, work: Workload, tensors: list[int], only: Collection[torch.nn.Module] = ()
+    ) -> Iterator[Callable[[], None]]:
         """Adds to `tensors` how many it has recorded figures for, in each step."""
 
         def step() -> None:
@@ -46,7 +48,8 @@ class Nvdlfw:
 
         with ExitStack() as stack:
             for name, module in work.model.named_modules(prefix="model"):
-                stack.enter_context(module.register_forward_hook(partial(_hook, name)))
+                if not only or module in only:
+                    stack.enter_context(module.register_forward_hook(partial(_hook, name)))
             yield step
         lines = self._log.read_text().splitlines()
         self._log.write_text("")

@@ -21,7 +21,10 @@ spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60
       tolerations:
+        # Nodes with accelerators are tainted, to keep other pods off them.
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: google.com/tpu, operator: Exists, effect: NoSchedule}
       initContainers:
         # The kubelet makes a hostPath directory for root alone.
         - name: own-the-spool

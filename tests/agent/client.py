@@ -10,8 +10,9 @@ from contextlib import suppress
 import grpc
 import numpy as np
 
-from debug_agent.adapters.core.clock import Moment
-from debug_agent.adapters.core.rows import Subject, encode_subject, encode_tables
+from debug_agent.adapters.core.model.clock import StepRef
+from debug_agent.adapters.core.model.slots import TensorKey
+from debug_agent.adapters.core.transport.rows import encode_subject, encode_tables
 from debug_agent.adapters.native import summarize_array
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
@@ -20,24 +21,24 @@ from tests.harness import PATIENCE, wait_for
 
 
 def subject_of(array, site="x", shard=None):
-    return Subject(site, "output", "", "forward", array.dtype.name, array.shape, shard)
+    return TensorKey(site, "output", "", "forward", array.dtype.name, array.shape, shard)
 
 
 def stats_row(step, array, site="x", shard=None):
     subject = subject_of(array, site, shard)
-    return ("stats", Moment(step, "c"), step, 0, subject, 0, summarize_array(array))
+    return ("stats", StepRef(step, "c"), step, 0, subject, 0, summarize_array(array))
 
 
 def event_row(step, cause, kind="rule", site="x", message="it fired"):
     details = json.dumps({"when": "nonfinite", "kind": "nan"})
     own = (kind, cause, message, None, None, None, None, site, details)
-    return ("events", Moment(step, "c"), step, time.time_ns(), *own)
+    return ("events", StepRef(step, "c"), step, time.time_ns(), *own)
 
 
 def fingerprint_row(step, array, site, rule="drift", shard=None):
-    subject = Subject(site, "weight", "weight", "forward", array.dtype.name, array.shape, shard)
+    subject = TensorKey(site, "weight", "weight", "forward", array.dtype.name, array.shape, shard)
     summary = summarize_array(array, True)
-    return ("fingerprints", Moment(step, "c"), step, time.time_ns(), subject, rule, summary)
+    return ("fingerprints", StepRef(step, "c"), step, time.time_ns(), subject, rule, summary)
 
 
 class Client:
@@ -74,7 +75,7 @@ class Client:
         subject = subject_of(array, site, shard)
         data = np.ascontiguousarray(array).tobytes()
         self.send(chunk=wire.Chunk(data=data, subject=encode_subject(subject)))
-        self.batch([("dumps", Moment(step, "c"), step, 0, subject, 0, rule)])
+        self.batch([("dumps", StepRef(step, "c"), step, 0, subject, 0, rule)])
 
     def commit(self):
         """Returns once everything is acknowledged."""

@@ -1,9 +1,7 @@
 """A real S3 server on loopback, and a gate before it that a test can shut."""
 
-import fcntl
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -12,50 +10,28 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import botocore.session
-import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.harness import ROOT, wait_for
+from tests.harness import wait_for
 
 KEY, SECRET = "test-access-key", "test-secret-8d1f0c52b7"
 BUCKET = "tests"
 
 
-def find_weed():
-    if found := shutil.which("weed"):
-        return found
-    prefix = ROOT / "build/seaweedfs"
-    prefix.parent.mkdir(exist_ok=True)
-    with (prefix.parent / "seaweedfs.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / "bin/weed").exists():
-            installer = next(
-                filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None
-            )
-            remedy = "these tests need SeaweedFS: put `weed` on PATH, or install micromamba"
-            if installer is None:
-                pytest.fail(remedy)
-            command = [installer, "create", "-y", "-p", prefix, "-c", "conda-forge", "seaweedfs"]
-            done = subprocess.run(command, capture_output=True, text=True)
-            if done.returncode:
-                pytest.fail(f"{remedy}; fetching it failed:\n{done.stderr[-2000:]}")
-    return str(prefix / "bin/weed")
-
-
-def environment(port):
+def environment(port, host="127.0.0.1"):
     """Everything is explicit, so that no client looks for a profile or a metadata service."""
     return {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
-        "AWS_ENDPOINT_URL_S3": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{host}:{port}",
+        "AWS_ENDPOINT_URL_S3": f"http://{host}:{port}",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "NO_PROXY": "127.0.0.1",
-        "no_proxy": "127.0.0.1",
+        "NO_PROXY": host,
+        "no_proxy": host,
     }
 
 
@@ -88,7 +64,7 @@ class Seaweed:
         self._log = home / "weed.log"
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [find_weed(), "server", *(f"-{name}={value}" for name, value in options.items())],
+                ["weed", "server", *(f"-{name}={value}" for name, value in options.items())],
                 cwd=home,
                 stdout=log,
                 stderr=log,
@@ -134,9 +110,9 @@ class Seaweed:
 class Gate:
     """Passes connections on to a port. Shutting it cuts them, even in the middle of a request."""
 
-    def __init__(self, target):
+    def __init__(self, target, listener=None):
         self._target = target
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = listener or socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self.cut_at = None
         """Bytes at which a request ends early."""

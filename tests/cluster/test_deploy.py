@@ -79,3 +79,16 @@ def test_the_slurm_script_on_one_node(agent):
     script = agent.script(source + "adapters.attach()\nadapters.note(given=sys.argv[1])")
     agent.execute(["bash", DEPLOY / "slurm.sbatch", agent.config, script, "two words"], env=env)
     assert agent.values("SELECT run, text FROM notes") == [("slurm-7", "two words")]
+
+
+def test_the_slurm_script_asks_for_a_cpu_for_each_rank_and_the_agent():
+    script = (DEPLOY / "slurm.sbatch").read_text()
+    before_commands = re.split(r"^[^#\n]", script, flags=re.MULTILINE)[0]  # sbatch stops there
+    asked = dict(re.findall(r"^#SBATCH --([\w-]+)=(\d+)", before_commands, re.MULTILINE))
+    assert int(asked.get("cpus-per-task", 1)) > int(asked["gpus-per-node"])
+
+
+def test_the_daemonset_may_run_on_nodes_with_accelerators():
+    daemonset = next(yaml.safe_load_all((DEPLOY / "kubernetes/daemonset.yaml").read_text()))
+    tolerated = {entry["key"] for entry in daemonset["spec"]["template"]["spec"]["tolerations"]}
+    assert {"nvidia.com/gpu", "google.com/tpu"} <= tolerated

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from debug_agent.adapters.core.rows import Shard
+from debug_agent.adapters.core.model.slots import Shard
 from tests.agent.client import Rank, fingerprint_row
 from tests.harness import free_port, wait_for
 
@@ -148,3 +148,36 @@ def test_memory_is_bounded_when_a_rank_sends_nothing(shared_agent):
             rank.batch([(row[0], rows[0][1], *row[2:]) for row in rows])
         rank.commit()
     assert any("'lonely': rank_drift judged" in p for p in shared_agent.status()["problems"])
+
+
+def drift_of(agent, values_by_rank, shard=lambda number: None):
+    """Each rank sends its values under one name, in each of two steps."""
+    agent.edit(RULE)
+    run, size = uuid.uuid4().hex, len(values_by_rank)
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(Rank(agent, n, size, run)) for n in range(size)]
+        for rank, values in zip(ranks, values_by_rank, strict=True):
+            rows = [
+                fingerprint_row(step, value, "a", shard=shard(number))
+                for step in range(2)
+                for number, value in enumerate(values)
+            ]
+            rank.batch(rows)
+            rank.commit()
+    return agent.values("SELECT message FROM events WHERE kind = 'rule'", run=run)
+
+
+def test_two_models_with_one_name_are_not_replicas(shared_agent):
+    two = [BASE, BASE + 1]
+    assert drift_of(shared_agent, [two]) == []
+    assert drift_of(shared_agent, [two, two]) == []
+    (message,) = drift_of(shared_agent, [two, two, [BASE, BASE + 2]])
+    assert "differs on rank 2" in message
+
+
+def test_replicas_on_the_devices_of_one_process_are_compared(shared_agent):
+    def shard(number):
+        return Shard(f"cpu:{number}", (0,), BASE.shape, number)
+
+    (message,) = drift_of(shared_agent, [[BASE, BASE + 1]], shard)
+    assert "differs between the devices of rank 0" in message

@@ -1,12 +1,16 @@
+import json
 import signal
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import s3fs
 
 from debug_agent.agent import open_store
+from debug_agent.agent.cli.gc import gc
 from debug_agent.agent.errors import StoreError
+from debug_agent.agent.store import layout
 from debug_agent.agent.store.files import Files, Unreachable
 from debug_agent.protos.runs import digest
 from tests.agent.client import Client, stats_row
@@ -164,3 +168,26 @@ def test_gc_in_a_bucket(on_s3, seaweed):
     assert [run["run"] for run in removed] == ["old"]
     assert seaweed.keys(f"{on_s3.url.rpartition('/')[2]}/runs/") == []
     assert agent.store().runs() == []
+
+
+def test_gc_reports_a_delete_that_the_store_refuses(on_s3, seaweed, monkeypatch, capsys):
+    files = Files(on_s3.url)
+    files.upload(layout.MARKER, layout.marker())
+    for run in ("locked", "plain"):
+        files.upload(f"runs/{run}/stats/a.parquet", b"rows")
+    call = s3fs.S3FileSystem._call_s3
+
+    async def with_a_lock(fs, method, *arguments, **options):
+        """Answers as S3 does: with success, and the keys that it has kept."""
+        keys = options.get("Delete", {}).get("Objects", [])
+        if any("locked" in key["Key"] for key in keys):
+            return {"Errors": [key | {"Code": "AccessDenied"} for key in keys]}
+        return await call(fs, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", with_a_lock)
+    monkeypatch.setenv("TMPDIR", on_s3[0].env["TMPDIR"])
+    with pytest.raises(StoreError, match=r"cannot remove run locked: .*locked/stats/a\.parquet"):
+        gc(on_s3.url, max_bytes="1", as_json=True)
+    printed = json.loads(capsys.readouterr().out)
+    assert [run["run"] for run in printed["runs"]] == ["plain"]
+    assert (printed["freed_bytes"], printed["left_bytes"]) == (4, 4)

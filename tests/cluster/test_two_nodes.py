@@ -151,7 +151,8 @@ def test_faults_change_no_loss_and_each_record_is_stored_once_or_counted(on_s3, 
         results = job.finish("and replay")
 
     store = on_s3.store()
-    kinds = {table: "kind, count" if table == "events" else "'', 1" for table in SCHEMAS}
+    sent = SCHEMAS.keys() - {"processes", "probes"}  # those two are the agent's own rows
+    kinds = {table: "kind, count" if table == "events" else "'', 1" for table in sent}
     everything = " UNION ALL ".join(
         f"SELECT '{table}', rank, seq, {columns} FROM {table}" for table, columns in kinds.items()
     )

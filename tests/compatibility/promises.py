@@ -18,6 +18,7 @@ from debug_agent.agent.config.schema import Config
 from debug_agent.agent.store.reader import Store
 from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.protos import summary, tables, wire_pb2, words
+from debug_agent.protos.health import HEALTH_FIGURES
 from tests.agent.cli.test_reference import commands, flags
 
 PROMISED = Path(__file__).with_name("promised")
@@ -82,6 +83,7 @@ def config():
         yield from (f"[{section}{'.NAME' * bool(named)}] {key}" for key in keys)
     for kind in ("ACTIONS", "TENSORS", "STEP_SOURCES", "CONDITIONS", "RESPONSES", "STATISTICS"):
         yield from (f"{kind.lower()}: {word}" for word in getattr(words, kind))
+    yield from (f"health figures: {name}" for name in HEALTH_FIGURES)
 
 
 def columns():

@@ -1,5 +1,6 @@
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -11,13 +12,16 @@ from tests.harness import ROOT, XLA_PYTHON
     [(sys.executable, [], "01"), (XLA_PYTHON, ["--xla"], "0")],
     ids=["torch", "xla"],
 )
-def test_the_demo_shows_each_ranks_results(agent, python, arguments, ranks):
+def test_the_demo_finds_the_bug_and_looks_closer_on_each_rank(agent, python, arguments, ranks):
     environment = {"PJRT_DEVICE": "CPU"}
     printed = agent.execute([python, ROOT / "examples/demo.py", *arguments], env=environment).stdout
-    shown = re.findall(r"(?m)^ *(\d+) +(\d) +transformer\.h\.[05]\.attn +(output|grad)", printed)
-    assert sorted(rank for _, rank, _ in shown) == sorted(ranks * 8)
-    assert min(int(step) for step, _, _ in shown) > 2
-    assert re.findall(r"(?m)^rank (\d): float32\[2, 64, 768\]", printed) == list(ranks)
+    fault = re.search(r"First fault: NaN at step (\d+) on rank \d, in transformer.drop ", printed)
+    if not arguments:  # on torch_xla nothing is replayed
+        path, line = re.search(r"Your line: (.*):(\d+)", printed).groups()
+        assert "scores / scores.sum" in Path(path).read_text().splitlines()[int(line) - 1]
+    shown = re.findall(r"(?m)^step (\d+), rank (\d): \d+ of 128 tokens", printed)
+    assert sorted(rank for _, rank in shown) == sorted(ranks * 3)
+    assert min(int(step) for step, _ in shown) > int(fault[1])
 
 
 def test_without_the_pretrained_model_it_says_so(agent):

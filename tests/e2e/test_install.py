@@ -58,15 +58,18 @@ def repository(tmp_path):
 def test_an_installed_package_probes_a_plain_script(agent, repository, origin):
     home = agent.directory / "environment"
     run(sys.executable, "-m", "venv", home)
-    wanted = f"git+file://{repository}"
-    if origin == "wheel":  # by way of the source distribution
-        run(sys.executable, "-m", "build", "--outdir", agent.directory / "dist", repository)
-        (wanted,) = agent.directory.glob("dist/*.whl")
-    run(home / "bin/pip", "install", "--no-compile", wanted)
+    install = [home / "bin/pip", "install", "--no-compile"]
+    if origin == "wheel":
+        run("make", "wheel", f"PYTHON={sys.executable}", cwd=repository)
+        (wheel,) = repository.glob("dist/*manylinux*.whl")
+        agent.env["PATH"] = home / "bin"  # where there is no compiler
+        run(*install, "--only-binary=:all:", wheel, env=agent.environment())
+    else:
+        run(*install, f"git+file://{repository}")
     shutil.rmtree(repository)
     assert not re.search(r"(?m)^(jax|torch)", run(home / "bin/pip", "freeze"))
     (packages,) = home.glob("lib/*/site-packages")
-    assert len(list(packages.glob("debug_agent/adapters/**/*.so"))) == 2
+    assert len(list(packages.glob("debug_agent/adapters/**/*.so"))) == 3
     assert (packages / "debug_agent/agent/ui/static/vendor/uPlot.iife.min.js").is_file()
     assert "nonfinite" in run(home / "bin/debug-agent", "init", "--output=-", cwd=home)
     lend("torch", packages)

@@ -9,14 +9,14 @@ import tomlkit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from debug_agent.adapters.core.plan import Pattern, Plan
+from debug_agent.adapters.core.model.plan import Pattern, Plan
 from debug_agent.agent.config import globs, loader, schema, units
 from debug_agent.agent.config.plan import Planner
 from debug_agent.agent.config.redaction import public_text
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.errors import AgentError, ConfigError
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.words import ACTIONS, CONDITIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.protos.enums import ACTIONS, CONDITIONS, RESPONSES, STATISTICS, TENSORS
 from tests.fuzz import inputs
 from tests.fuzz.effort import examples, in_time
 from tests.harness import ROOT

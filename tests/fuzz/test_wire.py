@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
-from debug_agent.adapters.core.rows import encode_tables
+from debug_agent.adapters.core.transport.rows import encode_tables
 from debug_agent.agent.analysis.why import why
 from debug_agent.agent.daemon.decode import KINDS, MAX_ROWS, BadMessage, decode_batch
 from debug_agent.agent.daemon.tabulate import tabulate
@@ -58,6 +58,11 @@ def columns(draw, name, kind, rows):
     elif kind in (Kind.FLOAT, Kind.SUMMARY):
         size = rows * (SUMMARY.itemsize if kind is Kind.SUMMARY else 8)
         column.data = draw(st.binary(min_size=size, max_size=size) | st.just(b"\xff" * size))
+    elif kind is Kind.CELLS:
+        column.data = np.arange(rows, dtype="<i4").tobytes()
+        entry = st.builds(lambda n, at: n << 16 | at, st.integers(1, 2**40), st.integers(0, 1030))
+        entries = st.lists(entry, max_size=3).map(lambda own: np.array(own, "<i8").tobytes())
+        column.cells.extend(draw(entries | st.binary(max_size=9)) for _ in range(rows))
     else:
         column.data = np.arange(rows, dtype="<i4").tobytes()
         own, values = (column.texts, texts) if kind is Kind.TEXT else (column.subjects, subjects)

@@ -117,3 +117,14 @@ def test_a_step_that_ends_in_an_exception_is_still_judged(watch):
     adapters.detach()
     (details,) = watch.values("SELECT details FROM events WHERE kind = 'rule'")
     assert json.loads(details)["kind"] == "nan"
+
+
+def test_a_threshold_sees_a_weight_that_no_optimizer_holds(watch):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    torch.nn.init.constant_(model[0].weight, 50)
+    optimizer = torch.optim.SGD(model[1].parameters(), lr=0)
+    watch('[rule.r]\nwhen = "threshold"\ntensors = ["weight"]\nabove = 9', model)
+    for _ in range(2):
+        model(torch.ones(2)).backward()
+        optimizer.step()
+    assert watch.values("SELECT step, site FROM events WHERE kind = 'rule'") == [(0, "0")]

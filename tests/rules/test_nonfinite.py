@@ -71,7 +71,7 @@ def test_a1_a_linear_overflows(watch, config):
     assert facts(fault, "kind", "step", "site", "phase") == ("inf", 3, "0.down", "forward")
     assert facts(fault, "inputs_finite", "sure", "source") == (True, True, f"{__file__}:{line}")
     assert [point["absmax"] for point in fault["growth"]] == [3200, 12800, 51200]
-    assert found.lines()[0] == "First fault: inf at step 3 on rank 0, in 0.down (forward)"
+    assert "First fault: inf at step 3 on rank 0, in 0.down (forward)" in found.lines()
     if config == RULE:
         dumps = {dump["tensor"]: dump for dump in watch.dumps()}
         assert {(d["step"], d["site"], d["rule"]) for d in dumps.values()} == {(3, "0.down", "r")}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from debug_agent.agent.analysis.why import why
+from debug_agent.agent.errors import StoreError
 from tests.harness import wait_for
 from tests.reference import assert_statistics
 
@@ -137,3 +138,45 @@ def test_b8_shards_are_measured_locally_and_merge(agent, sharding):
     for dump in agent.rows("FROM dumps WHERE tensor = 'weight' AND step = 0"):
         assert agent.store().load(dump).tolist() == expected[f"{dump['site']}.{dump['path']}"]
     assert agent.values("SELECT count(*) FROM merged_stats WHERE tensor = 'weight_grad'") == [4]
+
+
+def test_a_dump_of_one_shard_loads_masked_and_all_ranks_then_add_theirs(agent):
+    agent.start("""
+        [rule.r]
+        when = "threshold"
+        match = "split"
+        above = 100
+        then = ["dump"]
+        limit = 1
+    """)
+    body = """
+        import os
+        from torch.distributed.tensor import DTensor, Shard
+        mesh = distributed.init_device_mesh("cpu", (2,))
+        for step in range(1_000_000):
+            local = torch.arange(3.0) + 10 * rank + step / 2**20
+            local[0] += 1000 * ((rank, step) == (1, 2))
+            sharded = DTensor.from_local(local, mesh, [Shard(0)])
+            adapters.inspect({"a": sharded, "b": torch.ones(2)}, "split")
+            distributed.all_reduce(done := torch.tensor(int(os.path.exists("done"))))
+            if done:
+                break
+            time.sleep(0.05)
+            adapters.step()
+    """
+    launcher = agent.spawn(program(agent, body))
+    later = "FROM dumps WHERE step > 2"
+    wait_for(lambda: launcher.poll() is not None or len(agent.rows(later)) >= 2, "both shards")
+    (agent.directory / "done").touch()
+    assert launcher.wait() == 0
+    store, (own,) = agent.store(), agent.rows("FROM dumps WHERE step = 2")
+    with pytest.raises(StoreError, match=r"hold 3 of its 6 values.*partial=True"):
+        store.load(own)
+    part = store.load(own, partial=True)
+    assert part.mask.tolist() == [True] * 3 + [False] * 3
+    np.testing.assert_allclose(part.compressed(), [1010, 11, 12], rtol=1e-6)
+    first, second = agent.rows(later)
+    assert (first["step"], first["path"], first["rule"]) == (second["step"], "a", "r")
+    expected = np.float32([0, 1, 2, 10, 11, 12]) + np.float32(first["step"] / 2**20)
+    np.testing.assert_array_equal(store.load(first), expected)
+    assert store.load(first, partial=True).tolist() == expected.tolist()

@@ -1,2 +1,2 @@
-"""Rules, judged in the training process. `judge` gathers each step's `evidence`, asks `conditions`,
-and has `responses` carried out; `stall` and `stop` watch the clock."""
+"""Runs the rules: `engine` shows each step's readings to the conditions in protos/rules, and
+`responses` carries out a rule's `then`."""

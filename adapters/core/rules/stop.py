@@ -3,12 +3,9 @@
 import os
 import signal
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from debug_agent.adapters.core.guard import log
-
-if TYPE_CHECKING:
-    from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.core.base.guard import log
 
 EXIT_CODE = 3
 
@@ -25,8 +22,8 @@ class StopRun(SystemExit):
 
 
 class Stopper:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    def __init__(self, flush: Callable[[], object]) -> None:
+        self._flush = flush
         self._wanted: tuple[int, str, float] | None = None
 
     def want(self, step: int, reason: str, within: float) -> None:
@@ -34,9 +31,9 @@ class Stopper:
         if self._wanted is None or step < self._wanted[0]:
             self._wanted = (step, reason, time.monotonic() + within)
 
-    def between_steps(self) -> None:
-        if (wanted := self._wanted) is not None and self._runtime.clock.moment.step >= wanted[0]:
-            self._wanted = None  # a program that catches it, to save a checkpoint, has its time
+    def before_step(self, step: int) -> None:
+        if (wanted := self._wanted) is not None and step >= wanted[0]:
+            self._wanted = None  # no SIGTERM for a program that catches this to save a checkpoint
             log.warning("debug-agent: stopping before step %d: %s", wanted[0], wanted[1])
             raise StopRun(wanted[1])
 
@@ -47,6 +44,5 @@ class Stopper:
             log.warning(
                 "debug-agent: step %d did not come in time; sending SIGTERM: %s", *wanted[:2]
             )
-            if self._runtime.link is not None:
-                self._runtime.link.flush(2)
+            self._flush()
             os.kill(os.getpid(), signal.SIGTERM)

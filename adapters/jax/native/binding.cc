@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "handler.h"
@@ -12,26 +13,20 @@ using namespace debug_agent;
 
 namespace {
 
-nb::object summary_of(const Reading& reading) {
-  if (!reading.summary) return nb::none();
-  return nb::bytes(&*reading.summary, sizeof(Summary));
-}
-
-nb::object value_of(Reading& reading) {
-  if (!reading.value) return nb::none();
-  std::uint8_t* data = reading.value.release();
-  nb::capsule owner(data, [](void* held) noexcept { delete[] static_cast<std::uint8_t*>(held); });
-  return nb::cast(nb::ndarray<nb::numpy, std::uint8_t>(data, {reading.value_bytes}, owner));
-}
-
 nb::tuple take(std::int32_t number) {
-  Launch launch = Journal::instance().take(number);
-  nb::list readings;
-  for (Reading& r : launch.readings) {
-    readings.append(
-        nb::make_tuple(r.device, r.tap, r.time_ns, r.place, summary_of(r), value_of(r)));
+  LaunchReadings launch = Journal::instance().take(number);
+  nb::dict copies;
+  for (auto& [position, copy] : launch.copies) {
+    std::uint8_t* data = copy.data.release();
+    nb::capsule owner(data, [](void* held) noexcept { delete[] static_cast<std::uint8_t*>(held); });
+    copies[nb::int_(position)] = nb::ndarray<nb::numpy, std::uint8_t>(data, {copy.bytes}, owner);
   }
-  return nb::make_tuple(readings, launch.dropped);
+  nb::dict cells;
+  for (const auto& [position, words] : launch.cells) {
+    cells[nb::int_(position)] = nb::bytes(words.data(), words.size() * sizeof words[0]);
+  }
+  const nb::bytearray rows(launch.readings.data(), launch.readings.size() * sizeof(Reading));
+  return nb::make_tuple(rows, launch.places, copies, launch.dropped, cells);
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ std::int32_t Journal::open(int devices, std::size_t max_readings, std::size_t ma
   max_bytes_ = max_bytes;
   last_ = last_ % std::numeric_limits<std::int32_t>::max() + 1;
   launches_[last_].running = devices;
+  launches_[last_].readings.reserve(std::min<std::size_t>(last_taken_, 1024));
   return last_;
 }
 
@@ -32,16 +33,21 @@ void Journal::release(std::size_t bytes) {
   bytes_ -= bytes;
 }
 
-void Journal::add(std::int32_t launch, Reading reading) {
+void Journal::add(std::int32_t launch, const Reading& reading, const std::int32_t* place,
+                  std::size_t place_size, TensorCopy copy, PackedCells cells) {
   const std::lock_guard lock(mutex_);
   const auto found = launches_.find(launch);
-  if (found != launches_.end() && readings_ < max_readings_) {
-    found->second.readings.push_back(std::move(reading));
-    ++readings_;
+  if (found == launches_.end() || readings_ >= max_readings_) {
+    bytes_ -= copy.bytes;
+    if (found != launches_.end()) ++found->second.dropped[reading.slot];
     return;
   }
-  bytes_ -= reading.value_bytes;
-  if (found != launches_.end()) ++found->second.dropped[reading.tap];
+  LaunchReadings& own = found->second;
+  own.places.try_emplace({reading.slot, reading.layout}, place, place + place_size);
+  if (copy.data) own.copies[own.readings.size()] = std::move(copy);
+  if (!cells.empty()) own.cells[own.readings.size()] = std::move(cells);
+  own.readings.push_back(reading);
+  ++readings_;
 }
 
 void Journal::finish(std::int32_t launch) {
@@ -58,12 +64,12 @@ bool Journal::wait(std::int32_t launch, double seconds) {
   });
 }
 
-Launch Journal::take(std::int32_t launch) {
+LaunchReadings Journal::take(std::int32_t launch) {
   const std::lock_guard lock(mutex_);
   auto node = launches_.extract(launch);
   if (!node) return {};
-  readings_ -= node.mapped().readings.size();
-  for (const Reading& reading : node.mapped().readings) bytes_ -= reading.value_bytes;
+  readings_ -= last_taken_ = node.mapped().readings.size();
+  for (const auto& [position, copy] : node.mapped().copies) bytes_ -= copy.bytes;
   return std::move(node.mapped());
 }
 

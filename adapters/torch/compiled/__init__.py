@@ -1,2 +1,2 @@
-"""Sites inside torch.compile's graphs. `tracing` marks them while Dynamo traces, `ops` is what a
-graph then calls, and `runs` records. Only `support` may be imported before Dynamo is."""
+"""Sites inside torch.compile's graphs: `tracing` marks them as Dynamo traces, the graph calls
+`ops`, and `graph_calls` records. Only `support` may be imported before Dynamo is."""

@@ -1,16 +1,14 @@
-"""Decides which modules get a tap, and has a graph compiled again when it lacks a needed one."""
+"""Decides which modules get a tap, and forces a recompile when a graph lacks a needed tap."""
 
 from collections.abc import Callable
 from types import CodeType
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from debug_agent.adapters.core.runtime import Runtime
-from debug_agent.adapters.core.sites import Site
+from debug_agent.adapters.sdk import ProbeState, Site, Sites, Steps, WeakKeys, explain_skip
 from debug_agent.adapters.torch.compiled import compat
-from debug_agent.adapters.torch.compiled.marks import Layout, Place
-from debug_agent.adapters.torch.hooks import Hiding
+from debug_agent.adapters.torch.compiled.marks import GraphLayout, TracedSite
+from debug_agent.adapters.torch.hooks import HookHider
 from debug_agent.adapters.torch.models import Models
 
 NO_OPS = "ops inside a compiled graph are not sites; probe their module, or run it uncompiled"
@@ -19,72 +17,90 @@ NO_RECOMPILE = (
     "its graph was compiled without a tap, and torch.compiler.set_stance forbids compiling again; "
     "attach, and arm the site with [compile] arm, before the first call"
 )
-_TAPPED_KINDS = frozenset({"input", "output", "grad"})
+NO_LOGITS = "attention_logits has no tap at modules inside a compiled graph; run them uncompiled"
+_HOST_ACTIONS = frozenset({"dump", "call", "trace", "name"})
+_TAPPED_KINDS = frozenset({"input", "output", "grad", "unit_peaks"})
 
 
 class Arming:
-    def __init__(self, runtime: Runtime, models: Models, hiding: Hiding) -> None:
-        self.recompiled: WeakKeyDictionary[CodeType, str] = WeakKeyDictionary()
-        """Why we dropped a function's graphs, until it has been compiled again."""
-        self._runtime = runtime
+    def __init__(self, steps: Steps, sites: Sites, models: Models, hider: HookHider) -> None:
+        self.recompiled: WeakKeys[CodeType, str] = WeakKeys()
+        """Why we dropped each function's graphs; kept until the function is recompiled."""
+        self._steps = steps
+        self._sites = sites
         self._models = models
-        self._hiding = hiding
-        self._missed: WeakKeyDictionary[CodeType, set[str]] = WeakKeyDictionary()
+        self._hider = hider
+        self._missed: WeakKeys[CodeType, set[str]] = WeakKeys()
+        self._need_host: WeakKeys[CodeType, set[str]] = WeakKeys()
         self._unseen = compat.compiled_unseen()
         self._count = 0
         self._last = ""
 
     def arms(
         self,
-        layout: Layout,
-        place: Place,
+        layout: GraphLayout,
+        traced: TracedSite,
         module: nn.Module,
         holder: nn.Module,
         on_cpu: Callable[[], bool],
     ) -> bool:
-        if id(module) not in self._models.members and self._runtime.discovers:
-            with self._hiding.paused():
+        if id(module) not in self._models.members and self._sites.discovers:
+            with self._hider.paused():
                 self._models.discover(holder)
-        if (code := layout.code()) is not None and place.name in self._missed.get(code, ()):
+        if (code := layout.code()) is not None and traced.name in self._missed.get(code, ()):
             return True
         sites = self._models.counterparts(module, holder)
-        return any(site.probes or self._runtime.plan.arms(site.name, on_cpu()) for site in sites)
+        return any(site.probes or self._steps.plan.arms(site.name, on_cpu()) for site in sites)
 
-    def review(self, layout: Layout, sites: dict[Place, Site]) -> bool:
-        """Tells probes what a graph cannot give them. False if the graph has been dropped."""
-        missed = {}
-        for place, site in sites.items():
-            if site.standing_ops:
+    def may_capture(self, layout: GraphLayout, traced: TracedSite, sites: list[Site]) -> bool:
+        """Whether statistics are all that the plan can ask of these sites."""
+        code = layout.code()
+        if code is not None and traced.name in self._need_host.get(code, ()):
+            return False
+        return not any(_needs_host(state) for site in sites for state in site.probes)
+
+    def sites_of(self, module: nn.Module, holder: nn.Module) -> list[Site]:
+        return self._models.counterparts(module, holder)
+
+    def review(self, layout: GraphLayout, sites: dict[TracedSite, Site]) -> bool:
+        """Sets skip reasons on probes that the graph cannot serve. False if it drops the graph."""
+        missed, captured = {}, {}
+        for traced, site in sites.items():
+            if site.coverage.ops_may_activate:
                 _explain(site, NO_OPS, ops=True)
+            if (asked := site.coverage.may_activate) and "attention_logits" in asked.tensors:
+                explain_skip(asked.tensors["attention_logits"].probes, NO_LOGITS)
             if not _needs_tap(site):
                 continue
-            if place.type == "scope":
+            if traced.type == "scope":
                 _explain(site, NO_SPAN)
-            elif place.obstacle:
-                _explain(site, place.obstacle)
-            elif not place.armed:
-                missed[place.name] = site
-        if not missed or (code := layout.code()) is None:
+            elif traced.skip_reason:
+                _explain(site, traced.skip_reason)
+            elif not traced.armed:
+                missed[traced.name] = site
+            elif layout.was_captured and traced.is_capturable and self._is_host_needed(site):
+                captured[traced.name] = site
+        if not (missed or captured) or (code := layout.code()) is None:
             return True
         if not compat.may_recompile():
-            for site in missed.values():
+            for site in (missed | captured).values():
                 _explain(site, NO_RECOMPILE)
             return True
         self._missed.setdefault(code, set()).update(missed)
-        first = next(iter(missed.values())).name
-        self._drop(code, f"{first} had no tap; [compile] arm gives it one in advance")
+        self._need_host.setdefault(code, set()).update(captured)
+        first = next(iter((missed or captured).values())).name
+        if missed:
+            self._drop(code, f"{first} had no tap; [compile] arm gives it one in advance")
+        else:
+            self._drop(code, f"more than statistics of {first} cuts the CUDA graph there")
         return False
 
     def review_unseen(self) -> None:
-        """Graphs from before `attach` have no taps; they are kept until a probe may need some."""
-        runtime = self._runtime
-        identity, step = runtime.launch.identity, runtime.clock.moment.step
-        live = [state for state in runtime.sites.probes if not state.why_off(identity, step)]
-        if not (self._unseen and live):
+        """Drops the graphs compiled before `attach`, which have no taps, once a probe is live."""
+        if not (self._unseen and self._sites.live):
             return
         if not compat.may_recompile():
-            for state in live:
-                state.trouble = NO_RECOMPILE
+            explain_skip(self._sites.live, NO_RECOMPILE)
             return
         while self._unseen:
             self._drop(self._unseen.pop(), "it was compiled before attach(); attach earlier")
@@ -94,19 +110,29 @@ class Arming:
             return []
         return [f"functions compiled again for probes: {self._count} (last {self._last})"]
 
+    def _is_host_needed(self, site: Site) -> bool:
+        return any(_needs_host(state) for state in site.probes if state in self._sites.live)
+
     def _drop(self, code: CodeType, why: str) -> None:
         compat.forget_graphs(code)
         self.recompiled[code] = why
         self._count += 1
-        self._last = f"{code.co_name} at step {self._runtime.clock.moment.step}: {why}"
+        self._last = f"{code.co_name} at step {self._steps.number}: {why}"
+
+
+def _needs_host(state: ProbeState) -> bool:
+    needs = state.probe.actions & _HOST_ACTIONS or "unit_peaks" in state.probe.tensors
+    return bool(needs and not state.probe.selector.chooses_ops)
 
 
 def _needs_tap(site: Site) -> bool:
-    watch = site.standing
-    return watch is not None and bool(watch.trace or watch.name or _TAPPED_KINDS & {*watch.orders})
+    request = site.coverage.may_activate
+    return request is not None and bool(
+        request.trace or request.name or _TAPPED_KINDS & {*request.tensors}
+    )
 
 
-def _explain(site: Site, trouble: str, ops: bool = False) -> None:
+def _explain(site: Site, skip_reason: str, ops: bool = False) -> None:
     for state in site.probes:
         if state.probe.selector.chooses_ops == ops:
-            state.trouble = trouble
+            state.skip_reason = skip_reason

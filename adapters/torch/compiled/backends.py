@@ -1,4 +1,4 @@
-"""Hands a marked graph to its backend, and wraps the result so that each call is a `Run`."""
+"""Hands a marked graph to its backend, and wraps the result so that each call is a `GraphCall`."""
 
 import sys
 from collections.abc import Callable
@@ -8,15 +8,15 @@ from typing import Any
 from torch import fx
 
 from debug_agent.adapters.torch.compiled import compat, ops
-from debug_agent.adapters.torch.compiled.marks import Layout
-from debug_agent.adapters.torch.compiled.runs import Run
-from debug_agent.adapters.torch.compiled.tracing import Trace, has_ops
+from debug_agent.adapters.torch.compiled.graph_calls import GraphCall
+from debug_agent.adapters.torch.compiled.marks import GraphLayout
+from debug_agent.adapters.torch.compiled.tracing import GraphTrace, has_ops
 
 Compiled = Callable[..., Any]
 
 
 def compile_marked(
-    trace: Trace,
+    trace: GraphTrace,
     module: fx.GraphModule,
     backend: Callable[[], Compiled],
     report: Callable[..., None],
@@ -31,11 +31,11 @@ def compile_marked(
     else:
         compiled = _compile(trace, module, backend, report)
     layout.finish()
-    return _as_runs(layout, compiled) if layout.marks or layout.places else compiled
+    return _with_graph_call(layout, compiled) if layout.marks or layout.sites else compiled
 
 
 def _compile(
-    trace: Trace,
+    trace: GraphTrace,
     module: fx.GraphModule,
     backend: Callable[[], Compiled],
     report: Callable[..., None],
@@ -46,20 +46,20 @@ def _compile(
         if not any(mark.tapped for mark in trace.layout.marks):
             raise
         reason = _disarm(trace, module, error)
-    compiled = backend()  # outside the handler: an error that is not ours must look untouched
+    compiled = backend()  # outside `except`, so that the user's own error is not chained to ours
     report(reason, key="compiled without taps")
     return compiled
 
 
-def _disarm(trace: Trace, module: fx.GraphModule, error: Exception) -> str:
+def _disarm(trace: GraphTrace, module: fx.GraphModule, error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)
     reason = f"the backend failed on a graph with taps, so it was compiled without: {cause!r:.300}"
     _erase(module, [node for inner in _graphs(module) for node in _taps(inner)])
     layout = trace.layout
-    layout.marks = [mark for mark in layout.marks if mark.kind == "model" or not mark.place]
+    layout.marks = [mark for mark in layout.marks if mark.kind == "model" or not mark.site]
     layout.marks = [mark for mark in layout.marks if not mark.tapped]
-    for place in layout.places:
-        place.armed, place.obstacle = False, reason
+    for traced in layout.sites:
+        traced.armed, traced.skip_reason = False, reason
     return reason
 
 
@@ -80,26 +80,28 @@ def _erase(module: fx.GraphModule, nodes: list[fx.Node]) -> None:
             inner.recompile()
 
 
-def _as_runs(layout: Layout, compiled: Compiled) -> Compiled:
+def _with_graph_call(layout: GraphLayout, compiled: Compiled) -> Compiled:
     def call(*inputs: Any) -> Any:
-        run = None
-        if (runs := ops.current_runs()) is not None and (code := layout.code()) is not None:
-            with runs.runtime.guard:
-                runs.runtime.wake()
+        graph_call, graph_calls = None, ops.current_graph_calls()
+        if graph_calls is not None and (code := layout.code()) is not None:
+            with graph_calls.guard:
+                graph_calls.steps.wake()
                 frame = _caller(code)
-                run = Run(runs, layout, compat.frame_scope(frame.f_locals, frame.f_globals))
+                graph_call = GraphCall(
+                    graph_calls, layout, compat.frame_scope(frame.f_locals, frame.f_globals)
+                )
                 del frame
-                run.begin(inputs)
-        outer, ops.running.run, completed = ops.running.run, run, False
+                graph_call.begin(inputs)
+        outer, ops.running.graph_call, completed = ops.running.graph_call, graph_call, False
         try:
             result = compiled(*inputs)
             completed = True
             return result
         finally:
-            ops.running.run = outer
-            if runs is not None and run is not None:
-                with runs.runtime.guard:
-                    run.end(completed)
+            ops.running.graph_call = outer
+            if graph_calls is not None and graph_call is not None:
+                with graph_calls.guard:
+                    graph_call.end(completed)
 
     return call
 

@@ -1,9 +1,9 @@
-"""What the API does when Dynamo traces it. Each function hands its own frame to the tracer, and
-leaves no Python that Dynamo would have to follow or guard."""
+"""The API's functions as Dynamo traces them. Each passes its arguments to the `GraphTrace` method
+of the same name at compile time, and leaves no Python for Dynamo to trace or guard."""
 
 from typing import Any
 
-from debug_agent.adapters.core.session import session
+from debug_agent.adapters.sdk import current_adapter
 from debug_agent.adapters.torch.compiled.compat import comptime, translator_of
 
 
@@ -28,10 +28,9 @@ def step(number: Any) -> None:
 
 
 def _hand_over(context: Any) -> None:
-    runtime = session.runtime
-    adapter: Any = runtime and runtime.frameworks.adapters.get("torch")
-    if runtime is not None and adapter is not None and adapter.compiled.compiler is not None:
-        with runtime.guard:
+    adapter = current_adapter("torch")
+    if adapter is not None and adapter.compiled.compiler is not None:
+        with adapter.runtime.guard:
             translator = translator_of(context)
             if (trace := adapter.compiled.compiler.trace(translator.output)) is not None:
                 getattr(trace, translator.f_code.co_name)(translator, **translator.symbolic_locals)

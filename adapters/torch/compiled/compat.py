@@ -1,4 +1,4 @@
-"""Dynamo's private APIs, apart from the adapter's other ones because importing them is slow.
+"""Dynamo's private APIs, kept apart from torch/compat.py because importing them is slow.
 tests/adapters/torch/test_compat.py pins each."""
 
 import traceback
@@ -21,6 +21,8 @@ from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import ChainedSource, TracingContext
 from torch._higher_order_ops import effects
 from torch._subclasses.fake_tensor import is_fake
+
+from debug_agent.adapters.sdk import Guard
 
 __all__ = ["comptime", "is_fake"]
 
@@ -47,6 +49,11 @@ new_token = effects.new_token_tensor
 _SEEN = "debug_agent"
 _GLOBAL_HOOKS = "._global_forward_pre_hooks"
 _GUARD_HELPERS = dict(guards._get_closure_vars())
+
+
+def check() -> None:
+    """Tries the APIs that a graph calls outside our guard, so that a change raises at set-up."""
+    is_fake(None)
 
 
 def keep_in_order(op: Any) -> None:
@@ -126,7 +133,7 @@ def traced_scope(output: Output) -> dict[str, Any]:
 
 
 def evaluate(text: str, scope: dict[str, Any]) -> Any:
-    """As Dynamo does for its guards. `text` is from `expression`."""
+    """Evaluates the result of `expression` in a frame, as Dynamo does for its guards."""
     return eval(_compiled(text), scope)
 
 
@@ -140,27 +147,27 @@ def ignores_new_hooks() -> bool:
     return bool(torch._dynamo.config.skip_nnmodule_hook_guards)
 
 
-def relax_global_hook_guard(output: Output, holds: Callable[[Any], bool]) -> None:
-    """Replaces the guards that say there is no global pre-hook with `holds(table)`."""
+def relax_global_hook_guard(output: Output, holds: Callable[[], bool], boundary: Guard) -> None:
+    """Replaces the guards that say there is no global pre-hook with `holds()`."""
     found = [guard for guard in output.guards if _GLOBAL_HOOKS in guard.name]
+    if exact := [guard for guard in found if guard.name.endswith(_GLOBAL_HOOKS)]:
+        make = partial(_guard_by, holds, boundary)
+        output.guards.add(exact[0].originating_source.base.make_guard(make))
     for guard in found:
         output.guards.inner.discard(guard)
-    if exact := [guard for guard in found if guard.name.endswith(_GLOBAL_HOOKS)]:
-        output.guards.add(exact[0].originating_source.base.make_guard(partial(_guard_by, holds)))
 
 
-def _guard_by(holds: Callable[[Any], bool], builder: Any, guard: Any) -> None:
-    """The guard is on the Python module, since one on a dict cannot be a function."""
-    stack = [guard.user_stack] if hasattr(guards, "format_user_stack_trace") else []
-    builder.get_guard_manager(guard).add_lambda_guard(
-        lambda owner: holds(owner._global_forward_pre_hooks),
-        [f"not {guard.name}{_GLOBAL_HOOKS}"],
-        *stack,
-    )
+def _guard_by(holds: Callable[[], bool], boundary: Guard, builder: Any, guard: Any) -> None:
+    """Guards the Python module that owns the dict, since a dict cannot take a lambda guard."""
+    with boundary:  # Dynamo calls this later, from outside any code of ours
+        stack = [guard.user_stack] if hasattr(guards, "format_user_stack_trace") else []
+        builder.get_guard_manager(guard).add_lambda_guard(
+            lambda _owner: holds(), [f"not {guard.name}{_GLOBAL_HOOKS}"], *stack
+        )
 
 
 def failed_guards(code: CodeType) -> list[str]:
-    """One entry for each cached graph, each time that none of them fitted a call."""
+    """Dynamo's log of guard failures: an entry per cached graph, for each call that missed."""
     return [str(reason) for reason in guard_failures.get(code, ())]
 
 
@@ -171,8 +178,16 @@ def graph_break_of(*args: Any, **kwargs: Any) -> tuple[str, traceback.StackSumma
     return str(reason), stack or TracingContext.extract_stack()
 
 
+def graph_given(*args: Any, **kwargs: Any) -> fx.GraphModule:
+    """From the arguments of `CALL_BACKEND`."""
+    for argument in (*args, *kwargs.values()):
+        if isinstance(argument, fx.GraphModule):
+            return argument
+    raise TypeError("the backend was given no graph")
+
+
 def remember(result: Any) -> bool:
-    """Notes that we saw a frame being compiled. False if Dynamo left it to Python."""
+    """Marks a frame as compiled while attached. False if Dynamo left it to run eagerly."""
     if result.guarded_code is not None:
         code_context.get_context(result.guarded_code.code)[_SEEN] = True
     return result.guarded_code is not None
@@ -187,13 +202,13 @@ def compiled_unseen() -> list[CodeType]:
         if any(
             _SEEN not in code_context.get_context(entry.code)
             for entry in eval_frame._debug_get_cache_entry_list(code)
-            if entry.code is not None  # else what it was compiled for has been collected
+            if entry.code is not None  # None once the guarded objects were garbage collected
         )
     ]
 
 
 def never_compile(code: CodeType) -> None:
-    """Neither it nor what it calls. Dynamo can still trace it as part of a caller."""
+    """Dynamo skips `code` and its callees, but can still inline it into a traced caller."""
     native = torch._C._dynamo.eval_frame
     skip = native._FrameAction.SKIP
     native.set_code_exec_strategy(code, native._FrameExecStrategy(skip, skip))

@@ -5,7 +5,7 @@ import time
 import traceback
 from types import CodeType
 
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import Explainer
 from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.ops import LIBRARY
 
@@ -29,22 +29,26 @@ _ADVICE = re.compile(r"\s*(Hint:|Developer debug context:|For more details|from 
 
 
 class Compilation:
-    """Of one frame. Dynamo may trace it several times, so its breaks are collected first."""
+    """Explains one frame's compilation. Breaks are reported last, as Dynamo may retrace it."""
 
     def __init__(
-        self, runtime: Runtime, code: CodeType, ours: str | None, told: set[tuple[str, ...]]
+        self,
+        explainer: Explainer,
+        code: CodeType,
+        forced_by: str | None,
+        reported: set[tuple[str, ...]],
     ) -> None:
-        """`ours` is why we had it compiled again; `told`, the breaks that a caller has told."""
-        self._told = told
+        """`forced_by`: why we forced a recompile. `reported`: breaks that a caller has reported."""
+        self._reported = reported
         self.graph = ""
-        self._explainer = runtime.explainer
+        self._explainer = explainer
         self._code = code
-        self._ours = ours
+        self._forced_by = forced_by
         self._known_failures = len(compat.failed_guards(code))
         self._breaks: dict[tuple[str, ...], str] = {}
         self._began = time.perf_counter_ns()
 
-    def broke(self, reason: str, stack: traceback.StackSummary) -> None:
+    def add_break(self, reason: str, stack: traceback.StackSummary) -> None:
         own = [frame for frame in reversed(stack) if not LIBRARY.holds(frame.filename)]
         frames = tuple(f"{f.filename}:{f.lineno} in {_plain(f.name)}" for f in own)
         self._breaks.setdefault(frames or (self._definition(),), reason)
@@ -52,22 +56,22 @@ class Compilation:
     def finish(self, compiled: bool, error: BaseException | None) -> None:
         duration = time.perf_counter_ns() - self._began
         if (stack := getattr(error, "real_stack", None)) and not self._breaks:
-            self.broke(str(error), stack)
+            self.add_break(str(error), stack)
         for frames, reason in self._breaks.items():
             # After a break in a callee, Dynamo compiles the callee, and meets the break again.
-            if frames in self._told:
-                self._told.remove(frames)
+            if frames in self._reported:
+                self._reported.remove(frames)
             else:
                 self._explainer.explain("graph_break", *_split(reason), frames)
             if callers_left := frames[:-1]:
-                self._told.add(callers_left)
+                self._reported.add(callers_left)
         failures = compat.failed_guards(self._code)[self._known_failures :]
         if not (failures or (compiled and self.graph)):
             return
         name = _plain(self._code.co_name)
         guards = [failure.partition(": ")[2].partition("\nUser stack")[0] for failure in failures]
-        if self._ours is not None:
-            cause, head = "probes changed", f"{name} was compiled again: {self._ours}"
+        if self._forced_by is not None:
+            cause, head = "probes changed", f"{name} was compiled again: {self._forced_by}"
         elif not failures:
             cause, head = "first call", f"torch.compile compiled {name}"
         elif compiled:
@@ -101,10 +105,10 @@ def _split(reason: str) -> tuple[str, str]:
 
 
 def _plain(function: str) -> str:
-    """The user's name for the rest of a function, which Dynamo makes after a graph break."""
+    """The user's function name, given that of the resume function after a graph break."""
     return found[1] if (found := _RESUMED.fullmatch(function)) else function
 
 
 def _plain_frame(frame: str) -> str:
-    place, separator, function = frame.rpartition(" in ")
-    return place + separator + _plain(function)
+    location, separator, function = frame.rpartition(" in ")
+    return location + separator + _plain(function)

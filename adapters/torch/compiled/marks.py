@@ -1,7 +1,8 @@
 """What tracing learned about one graph.
 
-The graph itself holds only the numbers of its marks. Dynamo runs one graph for every module of the
-same kind, and Inductor's cache serves it to other programs, so a name in it could be wrong.
+A mark is an event in the graph, such as entering a module; playing the mark records the event. The
+graph holds only the marks' indices, never names: Dynamo runs one graph for every module of the same
+kind, and Inductor's cache serves the graph to other programs.
 """
 
 import weakref
@@ -9,10 +10,12 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
+from debug_agent.adapters.torch.compiled.spreads import Spread
+
 
 @dataclass(eq=False)
-class Place:
-    """One visit to a site, which is only known once the graph is called."""
+class TracedSite:
+    """One traced call of a site. Its `Site` is only known when the graph is called."""
 
     type: Literal["module", "inspect", "scope"]
     name: str
@@ -21,12 +24,14 @@ class Place:
     holder: str = ""
     """For a module, the expression for the outermost module through which it was reached."""
     armed: bool = False
-    obstacle: str = ""
-    """Why compiling again would not give it a tap, or not for every tensor."""
+    is_capturable: bool = False
+    """Whether only statistics were asked for, so that its taps can stay inside a CUDA graph."""
+    skip_reason: str = ""
+    """Why even a recompile would not tap this site, or not all of its tensors."""
 
 
 class Operand(NamedTuple):
-    """A value that a mark needs. One read from the frame can change without a recompilation."""
+    """A value that a mark needs. Values read from the frame can change without a recompile."""
 
     where: Literal["constant", "frame", "tensor", "number"]
     what: Any
@@ -36,16 +41,18 @@ class Operand(NamedTuple):
 @dataclass(eq=False)
 class Mark:
     kind: Literal["model", "enter", "leave", "note", "step"]
-    place: Place | None = None
+    site: TracedSite | None = None
     paths: tuple[str, ...] = ()
-    """Of the tap's first tensors; for a note, its keys."""
+    """The paths of the tap's leading tensors; for a note, its keys."""
     operands: tuple[Operand, ...] = ()
     tapped: bool = False
     """Without a tap in the graph, a mark is played just before the next tap, or at the end."""
-    leads: bool = False
-    """Whether it is played before the graph is called."""
+    is_early: bool = False
+    """True if the mark is played before the graph is called."""
     inputs: dict[int, int] = field(default_factory=dict)
-    """For a tensor whose gradient is made outside the graph, which input of the graph it is."""
+    """Maps a tensor's position to a graph input, if its gradient is computed outside the graph."""
+    spreads: dict[int, Spread] = field(default_factory=dict)
+    """By position, the tensors that are the local parts of DTensors."""
 
     @property
     def tensor_kind(self) -> str:
@@ -57,16 +64,18 @@ class Mark:
 
 
 @dataclass(eq=False)
-class Layout:
+class GraphLayout:
     code: weakref.ref[CodeType]
-    places: list[Place] = field(default_factory=list)
+    sites: list[TracedSite] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
-    """In the order of the program."""
+    """In program order."""
     holders: tuple[str, ...] = ()
     untapped: tuple[int, ...] = ()
     with_inputs: tuple[int, ...] = ()
+    was_captured: bool = False
+    """Whether torch.compile has put taps of this graph into a CUDA graph."""
 
     def finish(self) -> None:
-        self.holders = tuple(dict.fromkeys(place.holder for place in self.places if place.holder))
+        self.holders = tuple(dict.fromkeys(s.holder for s in self.sites if s.holder))
         self.untapped = tuple(i for i, mark in enumerate(self.marks) if not mark.tapped)
         self.with_inputs = tuple(i for i, mark in enumerate(self.marks) if mark.inputs)

@@ -3,21 +3,18 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from debug_agent.adapters.core.frames import Library
-from debug_agent.adapters.core.imports import ImportWatcher
-from debug_agent.adapters.core.runtime import Runtime
+from debug_agent.adapters.sdk import ImportWatcher, Library, Runtime
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.compiled.patches import Patches
-from debug_agent.adapters.torch.hooks import Hiding
-from debug_agent.adapters.torch.measure import Measurer
+from debug_agent.adapters.torch.hooks import HookHider, has_only_ours
 from debug_agent.adapters.torch.models import Models
+from debug_agent.adapters.torch.native._visits import Visits
 from debug_agent.adapters.torch.outermost import Outermost
-from debug_agent.adapters.torch.visits import Visits
+from debug_agent.adapters.torch.ranges import Ranges
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.arming import Arming
     from debug_agent.adapters.torch.compiled.compiler import Compiler
-    from debug_agent.adapters.torch.compiled.runs import Runs
+    from debug_agent.adapters.torch.compiled.graph_calls import GraphCalls
 
 OURS = Library()
 
@@ -28,70 +25,92 @@ class CompileSupport:
         runtime: Runtime,
         models: Models,
         visits: Visits,
-        measurer: Measurer,
+        ranges: Ranges,
         outermost: Outermost,
     ) -> None:
         self.compiler: Compiler | None = None
         self._runtime = runtime
         self._models = models
-        self._parts = visits, measurer, outermost
-        self._runs: Runs | None = None
+        self._visits = visits
+        self._ranges = ranges
+        self._outermost = outermost
+        self._graph_calls: GraphCalls | None = None
         self._arming: Arming | None = None
         self._loaded = False
-        self._failure = ""
-        self._patches = Patches()
-        self._hiding = Hiding(lambda: [module for _, module in models.living_members()])
+        self._failures: tuple[str, ...] = ()
+        self._patches = runtime.frameworks.patches
+        self._hider = HookHider(lambda: [module for _, module in models.living_members()])
         self._watcher = ImportWatcher([compat.DYNAMO, compat.EXPORT], self._imported)
+        self._patches.on_undo(self._watcher.stop)
         self._watcher.start()
 
-    def runs(self) -> "Runs | None":
+    def graph_calls(self) -> "GraphCalls | None":
         self._load()
-        return self._runs
+        return self._graph_calls
 
     def rebind(self) -> None:
-        if self._runs is not None and self._arming is not None:
+        if self._graph_calls is not None and self._arming is not None:
             self._arming.review_unseen()
-            self._runs.bindings.review()
+            self._graph_calls.bindings.review()
 
     def end_step(self) -> None:
-        if self._runs is not None:
-            self._runs.end_step()
+        if self._graph_calls is not None:
+            self._graph_calls.end_step()
 
     def remarks(self) -> list[str]:
-        if self._failure:
-            return [self._failure]
-        return [] if self._arming is None else self._arming.remarks()
+        return [*self._failures, *([] if self._arming is None else self._arming.remarks())]
 
     def close(self) -> None:
-        self._watcher.stop()
-        self._patches.undo()
-        self.compiler = self._runs = None
+        self.compiler = self._graph_calls = None
 
     def _imported(self, module: str) -> None:
-        with self._runtime.guard:
-            if module != compat.DYNAMO:
-                self._patches.wrap(*compat.exporter(), self._export)
-                return
-            self._patches.wrap(*compat.frame_converter(), self._convert)
-            if compat.has_compiled():
-                self._load()
+        if module == compat.DYNAMO:
+            self._set_up("compiled modules", self._spare_the_warning)
+            self._set_up("compiled graphs", self._follow_dynamo)
+        else:
+            self._set_up("exports", lambda: self._patches.wrap(*compat.exporter(), self._export))
 
-    def _convert(self, original: Callable[..., Any], converter: Any, frame: Any, *args: Any) -> Any:
-        """Dynamo is offered every frame that starts under torch.compile, our hooks' too."""
-        if OURS.holds(frame.f_code.co_filename):
-            return compat.leave_to_python(with_callees=True)
-        if compat.runs_optimizer_hooks(frame.f_code):  # the step inside is still compiled
-            return compat.leave_to_python(with_callees=False)
-        self._load()
-        return original(converter, frame, *args)
+    def _follow_dynamo(self) -> None:
+        self._patches.wrap(*compat.frame_converter(), self._convert)
+        if compat.has_compiled():
+            self._load()
+
+    def _set_up(self, what: str, install: Callable[[], None]) -> None:
+        """A failure leaves no patch behind, and shows in `status`."""
+        with self._runtime.guard, self._patches.all_or_nothing():
+            install()
+            return
+        self._failures += (f"incompatible: {what} cannot be probed; see the problems",)
+
+    def _spare_the_warning(self) -> None:
+        """A compiled module warns of global hooks, which under `-W error` would raise."""
+        self._patches.wrap(*compat.global_hook_check(), self._has_global_hooks)
+
+    def _has_global_hooks(self, original: Callable[[], object]) -> object:
+        with self._runtime.guard:
+            if has_only_ours(compat.global_pre_hooks) and not compat.other_global_hooks():
+                return False
+        return original()
+
+    def _convert(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Keeps Dynamo off our hooks: it is offered every frame that starts under torch.compile."""
+        with self._runtime.guard:
+            code = compat.offered_code(*args, **kwargs)
+            if OURS.holds(code.co_filename):
+                return compat.leave_to_python(with_callees=True)
+            if compat.runs_optimizer_hooks(code):  # the step inside is still compiled
+                return compat.leave_to_python(with_callees=False)
+            self._load()
+        return original(*args, **kwargs)
 
     def _export(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._runtime.guard:
-            self._hiding.hide()  # strict export cannot trace a call that has a global hook
+            self._hider.hide()  # strict export cannot trace a call that has a global hook
         try:
             program = original(*args, **kwargs)
         finally:
-            self._hiding.show()
+            with self._runtime.guard:
+                self._hider.show()
         with self._runtime.guard:
             from debug_agent.adapters.torch.graphs.record import record_graph
 
@@ -99,20 +118,25 @@ class CompileSupport:
         return program
 
     def _load(self) -> None:
-        if self._loaded:
-            return
-        self._loaded = True
-        runtime, models = self._runtime, self._models
-        with runtime.guard:
-            self._failure = "compiled graphs cannot be probed in this version: see the problems"
-            from debug_agent.adapters.torch.compiled.arming import Arming
-            from debug_agent.adapters.torch.compiled.bindings import Bindings
-            from debug_agent.adapters.torch.compiled.compiler import Compiler
-            from debug_agent.adapters.torch.compiled.runs import Runs
+        if not self._loaded:
+            self._loaded = True
+            self._set_up("compiled graphs", self._install)
 
-            hiding = self._hiding
-            self._arming = arming = Arming(runtime, models, hiding)
-            self._runs = Runs(runtime, Bindings(runtime, models, arming), *self._parts)
-            self.compiler = Compiler(runtime, models, arming, hiding)
-            self.compiler.install(self._patches)
-            self._failure = ""
+    def _install(self) -> None:
+        from debug_agent.adapters.torch.compiled.arming import Arming
+        from debug_agent.adapters.torch.compiled.bindings import Bindings
+        from debug_agent.adapters.torch.compiled.compiler import Compiler
+        from debug_agent.adapters.torch.compiled.graph_calls import GraphCalls
+
+        runtime, models, hider = self._runtime, self._models, self._hider
+        guard, steps, sites = runtime.guard, runtime.steps, runtime.sites
+        arming = Arming(steps, sites, models, hider)
+        compiler = Compiler(
+            guard, steps, runtime.recorder, runtime.explainer, models, arming, hider
+        )
+        compiler.install(self._patches)
+        bindings = Bindings(sites, models, arming)
+        self._graph_calls = GraphCalls(
+            guard, steps, runtime.notes, bindings, self._visits, self._ranges, self._outermost
+        )
+        self._arming, self.compiler = arming, compiler

@@ -11,20 +11,22 @@ from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat, ops, variables
 from debug_agent.adapters.torch.compiled.arming import Arming
 from debug_agent.adapters.torch.compiled.compat import Translator
-from debug_agent.adapters.torch.compiled.marks import Layout, Mark, Place
+from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, TracedSite
+from debug_agent.adapters.torch.compiled.spreads import Spread
 from debug_agent.adapters.torch.compiled.variables import Variable
 from debug_agent.adapters.torch.graphs.listing import UNLISTED
 from debug_agent.adapters.torch.ops import LIBRARY
+from debug_agent.adapters.torch.shards import is_spread
 
-NOT_PLAIN = "in a compiled graph, tensor subclasses such as DTensor get no tap"
+NOT_PLAIN = "in a compiled graph, tensor subclasses other than DTensor get no tap"
 NO_GRADIENTS = "with compiled autograd, gradients in compiled graphs get no tap"
 
 
-class Trace:
+class GraphTrace:
     def __init__(
         self, output: compat.Output, arming: Arming, report: Callable[[str], None]
     ) -> None:
-        self.layout = Layout(weakref.ref(compat.code_of(output)))
+        self.layout = GraphLayout(weakref.ref(compat.code_of(output)))
         self.nodes: dict[Mark, fx.Node] = {}
         self.inputs: list[tuple[Mark, int, fx.Node]] = []
         """The tensors that are inputs of the graph, and may get their gradient from outside it."""
@@ -38,7 +40,7 @@ class Trace:
 
     def enter_module(
         self, translator: Translator, variable: Variable, arguments: dict[object, Variable]
-    ) -> Place | None:
+    ) -> TracedSite | None:
         module, source = variable.value, variable.source
         if source is None or eager_compat.unwrap(module) is not module:
             return None
@@ -47,31 +49,34 @@ class Trace:
             holding = compat.evaluate(holder, self._scope)
         except (NameError, LookupError, SyntaxError):  # not one of the frame's own values
             return None
-        place = self._place(Place("module", name, _user_line(translator), holder))
+        traced = self._register(TracedSite("module", name, _user_line(translator), holder))
         if not self.depth:
-            self._add(Mark("model", place))
-        place.armed = not place.obstacle and self._arming.arms(
-            self.layout, place, module, holding, lambda: self._is_on_cpu(holding, arguments)
+            self._add(Mark("model", traced))
+        traced.armed = not traced.skip_reason and self._arming.arms(
+            self.layout, traced, module, holding, lambda: self._is_on_cpu(holding, arguments)
         )
-        if place.armed:
-            self._tensors("enter", place, arguments)
-        return place
+        if traced.armed:
+            sites = self._arming.sites_of(module, holding)
+            traced.is_capturable = self._arming.may_capture(self.layout, traced, sites)
+            self._tensors("enter", traced, arguments)
+        return traced
 
-    def leave_module(self, place: Place, result: Variable) -> None:
-        if place.armed:
-            self._tensors("leave", place, result)
+    def leave_module(self, traced: TracedSite, result: Variable) -> None:
+        if traced.armed:
+            self._tensors("leave", traced, result)
 
     def inspect(
         self, translator: Translator, value: Variable, name: Variable, extras: Variable
     ) -> None:
-        place = self._place(Place("inspect", self._name(name), _user_line(translator)))
-        place.armed = not place.obstacle
-        if place.armed:
-            self._tensors("leave", place, value, extras.realize().items)
+        traced = self._register(TracedSite("inspect", self._name(name), _user_line(translator)))
+        traced.armed = not traced.skip_reason
+        if traced.armed:
+            traced.is_capturable = self._arming.may_capture(self.layout, traced, [])
+            self._tensors("leave", traced, value, extras.realize().items)
 
     def enter_scope(self, translator: Translator, name: Variable) -> None:
         self._scopes.append(self._name(name))
-        self.layout.places.append(Place("scope", self._scopes[-1], _user_line(translator)))
+        self.layout.sites.append(TracedSite("scope", self._scopes[-1], _user_line(translator)))
 
     def exit_scope(self, _translator: Translator) -> None:
         del self._scopes[-1:]
@@ -86,11 +91,11 @@ class Trace:
     def _name(self, name: Variable) -> str:
         return ".".join([*self._scopes[-1:], name.realize().as_python_constant()])
 
-    def _place(self, place: Place) -> Place:
+    def _register(self, traced: TracedSite) -> TracedSite:
         if inside := self._inside():
-            place.obstacle = f"in a compiled graph, sites inside {inside} get no tap"
-        self.layout.places.append(place)
-        return place
+            traced.skip_reason = f"in a compiled graph, sites inside {inside} get no tap"
+        self.layout.sites.append(traced)
+        return traced
 
     def _inside(self) -> str:
         names = compat.enclosing_operators(self._output)
@@ -104,33 +109,37 @@ class Trace:
     def _tensors(
         self,
         kind: Literal["enter", "leave"],
-        place: Place,
+        traced: TracedSite,
         value: Variable,
         extras: list[Variable] | None = None,
     ) -> None:
         everything = variables.tensors_in(self._output, value)
-        found = [traced for traced in everything if variables.is_plain(traced.example)]
+        found = [x for x in everything if variables.is_plain(x.example) or is_spread(x.example)]
         if len(found) < len(everything):
-            place.obstacle = NOT_PLAIN
+            traced.skip_reason = NOT_PLAIN
         self.on_xla = self.on_xla or any(t.example.device.type == "xla" for t in found)
-        proxies = [traced.proxy for traced in found]
-        mark = Mark(kind, place, tuple(t.path for t in found))
+        proxies = [leaf.proxy for leaf in found]
+        mark = Mark(kind, traced, tuple(t.path for t in found))
         mark.operands = tuple(variables.operand(extra, proxies) for extra in extras or ())
         differentiated = []
-        for position, traced in enumerate(found):
-            node = traced.proxy.node
-            if not traced.example.requires_grad:
+        for position, leaf in enumerate(found):
+            node = leaf.proxy.node
+            if is_spread(leaf.example) and (spread := Spread.of(leaf.example)):
+                mark.spreads[position] = spread
+            if not leaf.example.requires_grad:
                 continue
             if compat.has_compiled_autograd():
-                place.obstacle = NO_GRADIENTS
+                traced.skip_reason = NO_GRADIENTS
             elif node.op == "placeholder" and self._is_unused_input(node):
                 self.inputs.append((mark, position, node))
             else:
                 differentiated.append(position)
-        self._add(mark, proxies, differentiated)
+        examples = [proxy.node.meta.get("example_value") for proxy in proxies]
+        capturable = traced.is_capturable and not any(map(is_spread, examples))
+        self._add(mark, proxies, differentiated, capturable and ops.can_capture(examples))
 
     def _is_unused_input(self, node: fx.Node) -> bool:
-        """One that the graph has used may have been written to since it came in."""
+        """An input that the graph has already used may have been modified in place."""
         is_outermost = node.graph is self._output.root_tracer.graph
         return is_outermost and all(user.target is ops.tap for user in node.users)
 
@@ -149,16 +158,17 @@ class Trace:
         mark: Mark,
         proxies: list[fx.Proxy] | None = None,
         differentiated: list[int] | None = None,
+        capturable: bool = False,
     ) -> None:
         # Even a call with no tensor gets a node for now, or Dynamo might compile no graph at all.
         if proxies is not None:
-            arguments = len(self.layout.marks), proxies, differentiated or []
+            arguments = len(self.layout.marks), proxies, differentiated or [], capturable
             self.nodes[mark] = node = compat.add_call(self._output, ops.tap, *arguments)
             node.meta[UNLISTED] = True
             mark.tapped = bool(proxies)
-        if not mark.tapped and all(earlier.leads for earlier in self.layout.marks[-1:]):
-            # A model's call sets the gates, so it should not wait for the first tap.
-            mark.leads = mark.kind == "model" or not has_ops(self._output.graph)
+        if not mark.tapped and all(earlier.is_early for earlier in self.layout.marks[-1:]):
+            # Calling a model may start a step and set the gates, so do not wait for a tap.
+            mark.is_early = mark.kind == "model" or not has_ops(self._output.graph)
         self.layout.marks.append(mark)
 
 

@@ -11,27 +11,30 @@ from torch._dynamo import variables
 from torch._dynamo.variables.lists import BaseListVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.sdk import leaves
 from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.compiled.marks import Operand
 
+PRIVATE_APIS = True
+"""Makes the guard report a failure in this file as an incompatibility, as for `compat.py`."""
+
 Variable = Any
 
 
-class Traced(NamedTuple):
+class TracedTensor(NamedTuple):
     path: str
     proxy: fx.Proxy
     example: Tensor
 
 
-def tensors_in(output: compat.Output, value: Variable) -> list[Traced]:
+def tensors_in(output: compat.Output, value: Variable) -> list[TracedTensor]:
     """As `trees.leaves`, for a variable or a plain dict of them."""
     return list(_walk(output, value, "", ()))
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether an op that PyTorch's tensor subclasses and transforms do not know can take it."""
+    """True if our custom op can take the tensor; subclasses and transforms have no rule for it."""
     return (
         type(tensor) in (Tensor, nn.Parameter, eager_compat.FakeTensor)
         and tensor.layout is torch.strided
@@ -40,7 +43,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def operand(value: Variable, proxies: list[fx.Proxy]) -> Operand:
-    """How a mark gets at a value. What only the graph knows is added to `proxies`."""
+    """Says where a mark finds `value` at run time. Values computed in the graph join `proxies`."""
     if _is_lazy(value) and value.source is not None and not isinstance(value.peek_value(), Tensor):
         return Operand("frame", compat.expression(value.source))
     value = value.realize()
@@ -97,15 +100,15 @@ def _fields(output: compat.Output, value: Variable) -> list[tuple[object, Variab
 
 def _walk(
     output: compat.Output, value: Variable, path: str, above: tuple[int, ...]
-) -> Iterator[Traced]:
+) -> Iterator[TracedTensor]:
     if _is_lazy(value):
-        # To look at a value is to guard on it, so only those that hold dense tensors are opened.
+        # Realizing a variable adds a guard, so only realize those that hold dense tensors.
         held = leaves(value.peek_value(), Tensor)
         if not held or any(tensor.layout is not torch.strided for _, tensor in held):
             return
     value = value if type(value) is dict else value.realize()
     if isinstance(value, variables.TensorVariable):
-        yield Traced(path, value.as_proxy(), _example(value))
+        yield TracedTensor(path, value.as_proxy(), _example(value))
     elif id(value) not in above:
         for key, child in children(output, value):
             yield from _walk(

@@ -9,7 +9,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from debug_agent.adapters.core.plan import Graph as Options
+from debug_agent.adapters.sdk import ListingOptions
 from debug_agent.adapters.torch.graphs.listing import graph_module_of, list_graph
 
 
@@ -50,7 +50,7 @@ class DebugPass(PassBase):
         self.__name__ = type(self).__name__  # pass managers name a pass by it
         self._enabled = enable_debug_pass
         self._log = None if log_filename is None else Path(log_filename)
-        self._options = Options(
+        self._options = ListingOptions(
             "", msg, show_src, show_full_path, show_all_frames, path_filter or "", show_spec
         )
 

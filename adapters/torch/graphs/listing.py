@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from debug_agent.adapters.core.plan import Graph as Options
+from debug_agent.adapters.sdk import ListingOptions
 from debug_agent.adapters.torch.graphs.origins import origin_of, user_frames
 from debug_agent.adapters.torch.graphs.traces import Frame, parse_frames
 
 MAX_ARGUMENT_CHARS = 200
 
 UNLISTED = "debug_agent_tap"
-"""The key in `node.meta` of our own taps, which are no part of the user's graph."""
+"""The `node.meta` key that marks our own taps, which listings leave out."""
 
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _CALLS = ("call_function", "call_method", "call_module")
@@ -33,7 +33,7 @@ def graph_module_of(program: object) -> fx.GraphModule:
     return module
 
 
-def list_graph(module: fx.GraphModule, options: Options) -> str:
+def list_graph(module: fx.GraphModule, options: ListingOptions) -> str:
     lines = [options.msg] if options.msg else []
     counts: Counter[str] = Counter()
     for name, graph in _graphs(module):
@@ -127,7 +127,7 @@ def _spec(value: Any) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def _sources(node: fx.Node, options: Options) -> list[str]:
+def _sources(node: fx.Node, options: ListingOptions) -> list[str]:
     frames = parse_frames(node.meta.get("stack_trace"))
     if options.path_filter:
         frames = [frame for frame in frames if re.search(options.path_filter, frame.file)]
@@ -139,5 +139,5 @@ def _sources(node: fx.Node, options: Options) -> list[str]:
 
 
 def _frame(frame: Frame, full_path: bool) -> str:
-    place = f"{frame.file if full_path else PurePath(frame.file).name}:{frame.line}"
-    return place + (frame.function and f" in {frame.function}") + (frame.code and f": {frame.code}")
+    where = f"{frame.file if full_path else PurePath(frame.file).name}:{frame.line}"
+    return where + (frame.function and f" in {frame.function}") + (frame.code and f": {frame.code}")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from debug_agent.adapters.core.sites import ROOT
+from debug_agent.adapters.sdk import ROOT
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.graphs.traces import Frame, parse_frames
 

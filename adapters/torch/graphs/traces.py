@@ -19,7 +19,7 @@ class Frame(NamedTuple):
 
 
 def parse_frames(stack_trace: str | None) -> list[Frame]:
-    """The frames, outermost first. What cannot be read is left out; of too many, the outer ones."""
+    """Outermost first. Drops unreadable frames, and the outer frames beyond `MAX_FRAMES`."""
     if not isinstance(stack_trace, str):
         return []
     text = stack_trace[-MAX_TRACE_CHARS:].strip()

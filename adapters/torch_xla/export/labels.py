@@ -9,13 +9,13 @@ from torch import fx
 
 from debug_agent.adapters.torch.graphs.origins import origin_of
 
-# torch_xla's conversion to StableHLO makes what stands between these the op's whole location.
+# torch_xla's conversion to StableHLO uses the text between these markers as the op's location.
 _BEGIN, _END = "<XLA_MLIR_DEBUGINFO_BEGIN>", "<XLA_MLIR_DEBUGINFO_END>"
 _MAX_DEPTH = 16
 
 
 class Labels:
-    """For the nodes of `graph` after decomposition, which drops unknown `meta` keys."""
+    """Labels decomposed nodes from their ancestors in `graph`: decomposing drops custom `meta`."""
 
     def __init__(self, graph: fx.Graph, meta_keys: Sequence[str]) -> None:
         self._graph = graph

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch_xla import stablehlo
 
-from debug_agent.adapters.core.trees import leaves
+from debug_agent.adapters.sdk import Guard, is_from_signal_handler, leaves
 from debug_agent.adapters.torch.graphs.record import record_graph
 from debug_agent.adapters.torch_xla import compat
 from debug_agent.adapters.torch_xla.export.bytecode import read_module
@@ -52,22 +52,47 @@ def export_stablehlo(
 ) -> LocatedProgram:
     """As torch_xla's `exported_program_to_stablehlo`, with each op's origin as its location.
 
+    torch_xla's own limits stay: no keyword inputs, an XLA lowering for every op, and
+    `EXPERIMENTAL_XLA_UNBOUNDED_DYNAMISM=1` for dynamic shapes. With `XLA_HLO_DEBUG=1`, the text
+    keeps torch_xla's own way of printing locations, which MLIR cannot parse.
+
     Args:
         exported_program: What `torch.export.export` returns. It is left unchanged.
-        options: torch_xla's export options.
-        meta_keys: Further keys of `node.meta` to keep, under `meta` in each origin.
+        options: torch_xla's `StableHLOExportOptions`. `export_node_metadata` is ignored.
+        meta_keys: Further keys of `node.meta` to keep, under `meta` in each origin. A value that
+            JSON cannot hold becomes text, and a key that no node has gives a warning.
+
+    Returns:
+        A `StableHLOGraphModule` with `origins`. `StableHLOGraphModule.load` reads what it saves.
     """
     keys = _checked(exported_program, options, meta_keys)
     options = options or stablehlo.StableHLOExportOptions()
     record_graph(exported_program, "torch_xla")
+    try:
+        return _export_with_origins(exported_program, options, keys)
+    except compat.SIGNS_OF_CHANGE as error:
+        if is_from_signal_handler(error):
+            raise
+        # If the program is at fault, this raises as well.
+        plain: LocatedProgram = stablehlo.exported_program_to_stablehlo(exported_program, options)
+        plain.__class__, plain.origins = LocatedProgram, {}
+        Guard().report(
+            f"this version of torch_xla is incompatible, so ops have no origins: {error}"
+        )
+        return plain
+
+
+def _export_with_origins(
+    exported_program: ExportedProgram, options: stablehlo.StableHLOExportOptions, keys: list[str]
+) -> LocatedProgram:
     # The text gives each op its name, and torch_xla's own node labels would replace ours.
     own = dataclasses.replace(options, include_human_readable_text=True, export_node_metadata=False)
     labels = Labels(exported_program.graph, keys)
     with _exporting, ExitStack() as on_failure:
         with compat.exporting_with(partial(_interpreter, labels, on_failure)):
-            usual = stablehlo.exported_program_to_stablehlo(exported_program, own)
+            original = stablehlo.exported_program_to_stablehlo(exported_program, own)
         on_failure.pop_all()
-    bundle = compat.bundle_of(usual)
+    bundle = compat.bundle_of(original)
     (function,) = bundle.stablehlo_funcs
     text, origins = locate(function.text, read_module(function.bytecode))
     function.text = text if options.include_human_readable_text else None
@@ -93,7 +118,7 @@ def _interpreter(labels: Labels, on_failure: ExitStack, decomposed: ExportedProg
             label = labels.of(node) if node.op == "call_function" else ""
             result = super().run_node(node)
             if label:
-                # A node that hands an input on, such as `getitem`, must not take over its label.
+                # A node that returns an input, such as `getitem`, must not relabel that input.
                 given = _lazy([self.env[source] for source in node.all_input_nodes])
                 earlier = set(map(compat.node_of, given))
                 for tensor in _lazy(result):

@@ -1,9 +1,17 @@
-"""`diff`: the first tensor at which two runs, ranks, steps or attempts part. `sides` reads them,
-`names` and `align` pair their tensors, `arrays` and `figures` judge a pair, `search` leads."""
+"""`diff`: finds the first tensor that differs between two runs, ranks, steps or attempts. Start at
+`search`; `sides` reads tensors, `names` and `align` pair them, `judge` compares them."""
 
-from debug_agent.agent.analysis.diff.results import Comparison, Difference
-from debug_agent.agent.analysis.diff.search import Selection, diff
+from debug_agent.agent.analysis.diff.results import Comparison, Difference, TokenDifference
+from debug_agent.agent.analysis.diff.search import DiffFilter, diff
 from debug_agent.agent.analysis.diff.sides import Side
 from debug_agent.agent.analysis.diff.tolerances import Tolerances
 
-__all__ = ["Comparison", "Difference", "Selection", "Side", "Tolerances", "diff"]
+__all__ = [
+    "Comparison",
+    "DiffFilter",
+    "Difference",
+    "Side",
+    "TokenDifference",
+    "Tolerances",
+    "diff",
+]

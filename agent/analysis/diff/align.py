@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from debug_agent.agent.analysis.diff.sides import Slot
+from debug_agent.agent.analysis.diff.sides import Row, TensorId
 
 WINDOW_RECORDS = 250_000
 
-# `seq` cannot be compared between ranks, so they take turns by each one's place within the step.
+# `seq` is not comparable between ranks, so ranks are interleaved by each row's position in its
+# step.
 _JOIN = """
     WITH ours AS (
         SELECT t, t.rank, t.step, slot, row_number() OVER (
@@ -40,7 +42,7 @@ class Shift(NamedTuple):
 
 
 def windows(records: Mapping[int, int]) -> Iterator[list[int]]:
-    """Consecutive groups of steps. The first are small, since runs tend to part early."""
+    """Groups consecutive steps. The first groups are small, since runs tend to diverge early."""
     window: list[int] = []
     held, room = 0, WINDOW_RECORDS // 16
     for step in sorted(records):
@@ -56,7 +58,7 @@ def windows(records: Mapping[int, int]) -> Iterator[list[int]]:
 def align(
     a: pa.Table,
     b: pa.Table,
-    pairs: Mapping[Slot, Slot],
+    pairs: Mapping[TensorId, TensorId],
     steps: Sequence[int],
     ranks: Sequence[int],
     shift: Shift,
@@ -75,3 +77,12 @@ def align(
             connection.register(name, table)
             connection.register(f"slots_{name}", pa.Table.from_pylist(numbered))
         return connection.sql(_JOIN, params=parameters).to_arrow_table()
+
+
+def up_to(aligned: pa.Table, last: Row) -> pa.Table:
+    """Drops the rows after `last`: later steps and, in its own step, other ranks and later rows."""
+    step, rank, seq = (pc.field("a", name) for name in ("step", "rank", "seq"))
+    later = (step > last["step"]) | (
+        (step == last["step"]) & ((rank != last["rank"]) | (seq > last["seq"]))
+    )
+    return aligned.filter(~later | pc.field("a").is_null())

@@ -1,4 +1,4 @@
-"""Judges two dumps of one shape."""
+"""Compares two dumped tensors of the same shape, element by element."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from debug_agent.agent.analysis.diff.results import Verdict
+from debug_agent.agent.analysis.diff.results import PairVerdict
 from debug_agent.agent.analysis.diff.tolerances import EXACT, Tolerance
 
 CHUNK = 1 << 20
@@ -16,8 +16,14 @@ Array = NDArray[Any]
 
 
 @np.errstate(all="ignore")
-def compare_arrays(a: Array, b: Array, tolerance: Tolerance) -> Verdict:
-    """In two norms: the maximum sees one wrong value, the mean square a small error in many."""
+def compare_arrays(
+    a: Array, b: Array, tolerance: Tolerance, left_out: Array | None = None
+) -> PairVerdict:
+    """Checks two norms: the maximum catches one wrong value, the RMS a small error in many."""
+    counted = a.size
+    if left_out is not None:
+        counted -= int(np.broadcast_to(left_out, a.shape).sum())
+        a, b = (np.where(left_out, np.zeros((), x.dtype), x) for x in (a, b))
     worst, where, size, clashes, first_clash = 0.0, 0, 0.0, 0, 0
     for start, x, y, clash in _chunks(a, b):
         gaps = np.abs(x - y)
@@ -36,24 +42,24 @@ def compare_arrays(a: Array, b: Array, tolerance: Tolerance) -> Verdict:
     aa, bb, ab, gap = map(float, sums)
     cosine = max(-1.0, min(1.0, ab / math.sqrt(aa * bb))) if aa * bb else None
     relative = max(worst / size, math.sqrt(gap / max(aa, bb))) if size else 0.0
-    rms_gap, rms = (size * math.sqrt(total / max(a.size, 1)) for total in (gap, max(aa, bb)))
+    rms_gap, rms = (size * math.sqrt(total / max(counted, 1)) for total in (gap, max(aa, bb)))
 
     if clashes:
-        detail = f"NaN or inf disagree at {clashes} of {a.size} values; the first: "
+        detail = f"NaN or inf disagree at {clashes} of {counted} values; the first: "
         detail += _values_at(a, b, first_clash)
-        return Verdict("dumps", "nonfinite", detail, worst, relative, cosine, inexact=True)
+        return PairVerdict("dumps", "nonfinite", detail, worst, relative, cosine, inexact=True)
     rtol, atol = tolerance
     if worst > atol + rtol * size or rms_gap > atol + rtol * rms:
         detail = f"the largest gap: {_values_at(a, b, where)}"
-        return Verdict("dumps", "values", detail, worst, relative, cosine, inexact=True)
+        return PairVerdict("dumps", "values", detail, worst, relative, cosine, inexact=True)
     if tolerance == EXACT and a.dtype.kind in "iu" and (unequal := a != b).any():
         detail = _values_at(a, b, int(unequal.argmax()))  # too large for float64 to tell apart
-        return Verdict("dumps", "values", detail, cosine=cosine, inexact=True)
-    return Verdict("dumps", None, "", worst, relative, cosine, inexact=worst > 0)
+        return PairVerdict("dumps", "values", detail, cosine=cosine, inexact=True)
+    return PairVerdict("dumps", None, "", worst, relative, cosine, inexact=worst > 0)
 
 
 def summarize(array: Array) -> dict[str, float]:
-    """The figures of a `stats` row, for a dump whose counterpart has nothing else."""
+    """Computes the columns of a `stats` row, to compare a dump with a side that has no dump."""
     values = np.asarray(np.abs(array) if array.dtype.kind == "c" else array, np.float64).ravel()
     finite = values[np.isfinite(values)]
     nan = int(np.isnan(values).sum())
@@ -67,7 +73,8 @@ def summarize(array: Array) -> dict[str, float]:
 
 
 def _chunks(a: Array, b: Array) -> Iterator[tuple[int, Array, Array, Array]]:
-    """Wide copies, with 0 for what has no error to measure, and where the non-finite disagree."""
+    """Yields each chunk's offset, both sides in double precision, and a mask of NaN/inf mismatches.
+    Non-finite values and shared attention-mask fill values are set to 0."""
     wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     # An additive mask's fill value would dwarf every other in both norms.
     fill = 6e4 if np.float16 in (a.dtype, b.dtype) else 1e9

@@ -1,7 +1,8 @@
-"""Judges tensors by their statistics: one pair, or whole columns of pairs at once.
+"""Compares tensors by their statistics: one pair, or whole columns of pairs at once.
 
-No extreme can move by more than the largest error, and no moment by more than the errors' root
-mean square. So the tolerances of dumps apply, and statistics can miss a fault but not invent one.
+Min and max cannot differ by more than the largest elementwise error, nor mean, std and RMS by more
+than the errors' RMS. So the tolerances for dumps apply here too: statistics can miss a real
+difference, but never report a false one.
 """
 
 from collections.abc import Mapping
@@ -20,16 +21,16 @@ class Gaps(NamedTuple):
     nonfinite: NDArray[np.bool_]
     """Whether the counts of NaN or of inf differ."""
     beyond: NDArray[np.bool_]
-    """Whether a figure is out of tolerance."""
+    """Whether any statistic is out of tolerance."""
     a: NDArray[np.float64]
     b: NDArray[np.float64]
     absolute: NDArray[np.float64]
     relative: NDArray[np.float64]
-    """These four have a row for each of `NAMES`."""
+    """`a`, `b`, `absolute` and `relative` have a row for each statistic in `NAMES`."""
 
 
 def summing_noise(dtype_a: str, dtype_b: str) -> float:
-    """How far the moments of one tensor may be apart, summed in another order or on a device."""
+    """The relative error to expect from summing one tensor in another order, or on a device."""
     return 1e-12 if dtype_a == dtype_b == "float64" else 1e-5
 
 

@@ -1,31 +1,26 @@
-"""Judges aligned tensors on the best evidence that both sides have."""
+"""Compares paired tensors by the best data both sides have: dumps, checksums or statistics."""
 
-import logging
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from debug_agent.agent.analysis.diff import figures
+from debug_agent.agent.analysis.diff import figures, masks, splits
 from debug_agent.agent.analysis.diff.arrays import compare_arrays, summarize
-from debug_agent.agent.analysis.diff.results import Basis, Cause, Verdict
-from debug_agent.agent.analysis.diff.sides import FIGURES, Side
+from debug_agent.agent.analysis.diff.results import Basis, Cause, PairVerdict
+from debug_agent.agent.analysis.diff.sides import FIGURES, Array, Row, Side
 from debug_agent.agent.analysis.diff.tolerances import EXACT, Tolerance, Tolerances
-from debug_agent.agent.errors import StoreError
 
-log = logging.getLogger("debug_agent.diff")
-
-Row = Mapping[str, Any]
 Mask = NDArray[np.bool_]
 
 
 class Screening(NamedTuple):
-    """The pairs that pass with no closer look."""
+    """Masks of the pairs that are within tolerance and need no individual comparison."""
 
     same_checksum: Mask
     close_statistics: Mask
@@ -33,14 +28,14 @@ class Screening(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Judge:
+class PairComparer:
     a: Side
     b: Side
     tolerances: Tolerances
     any_layout: bool
 
     def screen(self, pairs: pa.Table) -> Screening:
-        """Settles most pairs in bulk. It never passes one that `judge` would not."""
+        """A vectorized first pass. It never accepts a pair that `judge` would reject."""
         flat = pairs.flatten()
 
         def holds(condition: pa.ChunkedArray) -> Mask:
@@ -70,18 +65,26 @@ class Judge:
         passes = plain & ~gaps.beyond & ~gaps.nonfinite & ~(other & (rtol == 0) & (atol == 0))
         return Screening(passes & same, passes & ~same, passes & other)
 
-    def judge(self, a: Row, b: Row) -> Verdict | None:
-        """None if a side has neither whole statistics nor a whole dump."""
+    def judge(self, a: Row, b: Row, padding: Mask | None = None) -> PairVerdict | None:
+        """Compares one pair. None if a side has neither complete statistics nor a complete dump.
+
+        Dumps are compared without the positions where `padding`, which broadcasts, is true.
+        """
         tolerance = self.tolerances.between(a["dtype"], b["dtype"])
         dumped = bool(a["pieces"] and b["pieces"])
         alike = a["shape"] == b["shape"]
         if not alike and not (self.any_layout and math.prod(a["shape"]) == math.prod(b["shape"])):
             detail = f"the shapes are {a['shape']} and {b['shape']}"
-            return Verdict("dumps" if dumped else "statistics", "shape", detail, inexact=True)
-        x = _load(self.a, a) if (dumped and alike) or not a["measured"] else None
-        y = _load(self.b, b) if (dumped and alike) or not b["measured"] else None
+            return PairVerdict("dumps" if dumped else "statistics", "shape", detail, inexact=True)
+        x = self.a.load(a) if (dumped and alike) or not a["measured"] else None
+        y = self.b.load(b) if (dumped and alike) or not b["measured"] else None
         if x is not None and y is not None and alike:
-            return compare_arrays(x, y, tolerance)
+            x, y = masks.in_one_form(x, y)
+            orders = product(splits.orders(self.a, a, x), splits.orders(self.b, b, y))
+            verdicts = (compare_arrays(u, v, tolerance, padding) for u, v in orders)
+            return min(verdicts, key=lambda each: (each.cause is not None, each.rel_error or 0))
+        if alike and masks.allow_equally_many(a, b):
+            return PairVerdict("statistics")
         ours, theirs = _figures(a, x), _figures(b, y)
         if ours is None or theirs is None:
             return None
@@ -91,15 +94,7 @@ class Judge:
         return _by_figures(ours, theirs, same, tolerance, noise)
 
 
-def _load(side: Side, row: Row) -> NDArray[Any] | None:
-    try:
-        return side.load(row) if row["pieces"] else None
-    except StoreError as error:
-        log.warning("leaving out a dump of %s: %s", row["site"], error)
-        return None
-
-
-def _figures(row: Row, dump: NDArray[Any] | None) -> figures.Figures | None:
+def _figures(row: Row, dump: Array | None) -> figures.Figures | None:
     if row["measured"]:
         return {name: math.nan if row[name] is None else row[name] for name in FIGURES}
     return None if dump is None else summarize(dump)
@@ -107,8 +102,8 @@ def _figures(row: Row, dump: NDArray[Any] | None) -> figures.Figures | None:
 
 def _by_figures(
     a: figures.Figures, b: figures.Figures, same: bool | None, tolerance: Tolerance, noise: float
-) -> Verdict:
-    """`same` says whether the checksums are, if there are two to compare."""
+) -> PairVerdict:
+    """`same` is whether the checksums match, or None if they cannot be compared."""
     gaps = figures.gaps(a, b, *tolerance, noise)
     basis: Basis = "statistics"
     cause: Cause | None = None
@@ -119,11 +114,11 @@ def _by_figures(
     elif gaps.beyond:
         worst = int(gaps.relative.argmax())
         cause = "values"
-        detail = f"{figures.NAMES[worst]} is {gaps.a[worst]:.9g} against {gaps.b[worst]:.9g}"
+        detail = f"{figures.NAMES[worst]} is {gaps.a[worst]:z.9g} against {gaps.b[worst]:z.9g}"
     elif same:
-        return Verdict("checksums", abs_error=0.0, rel_error=0.0)
+        return PairVerdict("checksums", abs_error=0.0, rel_error=0.0)
     elif same is False and tolerance == EXACT:
         basis, cause = "checksums", "checksum"
         detail = "the checksums differ; the statistics agree, so the values may be in another order"
     errors = float(gaps.absolute.max()), float(gaps.relative.max())
-    return Verdict(basis, cause, detail, *errors, inexact=cause is not None or same is False)
+    return PairVerdict(basis, cause, detail, *errors, inexact=cause is not None or same is False)

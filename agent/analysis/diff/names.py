@@ -1,16 +1,17 @@
-"""Decides which tensor of one model stands for which of the other."""
+"""Decides which tensor of the first model corresponds to which tensor of the second."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from debug_agent.agent.analysis.diff.sides import Slot
+from debug_agent.agent.analysis.diff.sides import TensorId
 from debug_agent.agent.errors import AgentError
 
 _TOKEN = re.compile(r"\\.|\*\*|.", re.DOTALL)
 _WILDCARDS = {"*": "([^.:]*)", "**": "(.*)"}
 
-Shapes = Mapping[Slot, list[int]]
+Shapes = Mapping[TensorId, list[int]]
+"""A side's recorded tensors with their shapes, as `Side.slots` returns them."""
 
 
 class Renaming:
@@ -40,7 +41,7 @@ class Renaming:
 
 
 def rename(names: Iterable[str], rules: Sequence[str]) -> dict[str, str]:
-    """Each rule works on what the rules before it have left."""
+    """Maps each name to its new name. Each rule applies to the output of the previous rules."""
     renamed = {name: name for name in names}
     for rule in rules:
         apply = Renaming(rule).apply
@@ -59,9 +60,9 @@ def rename(names: Iterable[str], rules: Sequence[str]) -> dict[str, str]:
     return renamed
 
 
-def pair_slots(a: Shapes, b: Shapes, names: Mapping[str, str]) -> dict[Slot, Slot]:
-    """Within a site, by path; what frameworks nest differently, by shape and order."""
-    groups: defaultdict[tuple[str, str], tuple[list[Slot], list[Slot]]]
+def pair_tensors(a: Shapes, b: Shapes, names: Mapping[str, str]) -> dict[TensorId, TensorId]:
+    """Pairs a site's tensors by path or, where frameworks nest differently, by shape and order."""
+    groups: defaultdict[tuple[str, str], tuple[list[TensorId], list[TensorId]]]
     groups = defaultdict(lambda: ([], []))
     for slot in a:
         groups[names[slot.site], slot.tensor][0].append(slot)
@@ -78,7 +79,8 @@ def pair_slots(a: Shapes, b: Shapes, names: Mapping[str, str]) -> dict[Slot, Slo
         for shape in {tuple(a[slot]) for slot in left}:
             these = [slot for slot in left if tuple(a[slot]) == shape]
             those = [slot for slot in free.values() if tuple(b[slot]) == shape]
-            # An exported graph's "#0" and "#1" are in no known order, and a guess could accuse.
+            # An exported graph's "#0" and "#1" are in no known order, and a wrong guess would
+            # report a false difference.
             ordered = not any(slot.path.startswith("#") for slot in these + those)
             if len(these) == len(those) and (ordered or len(these) == 1):
                 pairs |= zip(these, those, strict=True)

@@ -1,22 +1,27 @@
-"""Decides what two sides have in common, and has it judged up to the first difference."""
+"""Finds the tensors, steps and ranks that two sides share, and their first difference."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from debug_agent.agent.analysis.diff.align import Shift, align, windows
-from debug_agent.agent.analysis.diff.judge import Judge
-from debug_agent.agent.analysis.diff.names import Shapes, pair_slots, rename
-from debug_agent.agent.analysis.diff.results import Difference
-from debug_agent.agent.analysis.diff.sides import Side
+from debug_agent.agent.analysis.diff import splits
+from debug_agent.agent.analysis.diff.align import Shift, align, up_to, windows
+from debug_agent.agent.analysis.diff.judge import PairComparer
+from debug_agent.agent.analysis.diff.masks import Masks, mask_advice
+from debug_agent.agent.analysis.diff.names import Shapes, pair_tensors, rename
+from debug_agent.agent.analysis.diff.results import Difference, TokenDifference
+from debug_agent.agent.analysis.diff.sides import Row, Side, TensorId
+from debug_agent.agent.analysis.diff.started import start_differences
+from debug_agent.agent.analysis.diff.tokens import Generation
 from debug_agent.agent.analysis.diff.tolerances import Tolerances
 from debug_agent.agent.analysis.diff.walk import Walk, some
 from debug_agent.agent.config import globs, units
+from debug_agent.agent.config.nearest import nothing_matches
 from debug_agent.agent.errors import AgentError
-from debug_agent.protos.words import TENSORS
+from debug_agent.protos.enums import TENSORS
 
 
 @dataclass(frozen=True)
-class Selection:
+class DiffFilter:
     """What to compare, in the first side's names and numbers. By default, everything."""
 
     match: Sequence[str] = ()
@@ -44,11 +49,12 @@ class Selection:
 def diff(
     a: Side,
     b: Side,
-    selection: Selection = Selection(),
+    selection: DiffFilter = DiffFilter(),
     tolerances: Tolerances | None = None,
     *,
     renamings: Sequence[str] = (),
     any_layout: bool = False,
+    with_padding: bool = False,
     context: int = 5,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Difference:
@@ -57,6 +63,7 @@ def diff(
     Args:
         renamings: Rules `FROM=TO` that turn the site names of `a` into those of `b`.
         any_layout: Compare tensors of one size but different shapes by their statistics.
+        with_padding: Also compare the positions that an attention mask marks as padding.
         context: How many neighbours of the first difference to judge, on each side of it.
     """
     if (a.store.url, str(a)) == (b.store.url, str(b)):
@@ -67,9 +74,12 @@ def diff(
     result = Difference()
     all_a, all_b = _slots(a), _slots(b)
     if not (slots_a := selection.slots(all_a)):
-        raise AgentError(f"the selection leaves nothing of {a}, which has {some(_sites(all_a))}")
+        sites = _sites(all_a)
+        missed = [nothing_matches(p, sites) for p in selection.match if not globs.select(sites, p)]
+        said = f"the selection leaves nothing of {a}, which has {some(sites)}"
+        raise AgentError("; ".join([said, *missed]))
     names = rename(_sites(slots_a), renamings)
-    pairs = pair_slots(slots_a, all_b, names)
+    pairs = pair_tensors(slots_a, all_b, names)
     if not pairs:
         raise AgentError(
             f"{a} and {b} have no tensor in common. The first has {_sample(slots_a)}; the second "
@@ -92,18 +102,72 @@ def diff(
     steps = _common("step", a, b, steps_a, steps_b, shift.step, selection.steps, result)
     ranks = _common("rank", a, b, ranks_a, ranks_b, shift.rank, selection.ranks, result)
 
-    walk = Walk(Judge(a, b, tolerances or Tolerances(), any_layout), result, context, progress)
-    for window in windows({n: max(steps_a[n], steps_b[n + shift.step]) for n in steps}):
-        progress(f"reading steps {window[0]} to {window[-1]}, of {steps[0]} to {steps[-1]}")
-        rows_a = a.tensors(window[0], window[-1])
-        rows_b = b.tensors(window[0] + shift.step, window[-1] + shift.step)
-        if walk.through(align(rows_a, rows_b, pairs, window, ranks, shift)):
-            break
-    walk.finish()
-    if not result.compared:
-        why = "; ".join(result.notes)
+    if len(ranks_a) > 1 and len(ranks_b) == 1:
+        a, pairs = splits.join(a, all_a, b, all_b, ranks_a, pairs, result.notes)
+    elif len(ranks_b) > 1 and len(ranks_a) == 1:
+        b, kept = splits.join(b, all_b, a, all_a, ranks_b, _inverse(pairs), result.notes)
+        pairs = _inverse(kept)
+    records = {n: max(steps_a[n], steps_b[n + shift.step]) for n in steps}
+
+    def walk(tolerances: Tolerances | None, last: Row | None) -> Difference:
+        found = replace(result, notes=[*result.notes])
+        judge = PairComparer(a, b, tolerances or Tolerances(), any_layout)
+        walker = Walk(judge, found, context, progress)
+        for window in windows({n: records[n] for n in steps if not last or n <= last["step"]}):
+            progress(f"reading steps {window[0]} to {window[-1]}, of {steps[0]} to {steps[-1]}")
+            rows_a = a.tensors(window[0], window[-1])
+            rows_b = b.tensors(window[0] + shift.step, window[-1] + shift.step)
+            aligned = align(rows_a, rows_b, pairs, window, ranks, shift)
+            sources = () if with_padding else ((a, all_a, rows_a), (b, all_b, rows_b))
+            if walker.through(up_to(aligned, last) if last else aligned, Masks(*sources)):
+                break
+        walker.finish()
+        return found
+
+    generation = Generation(a, all_a, b, all_b, steps, ranks, shift)
+    if not pairs:
+        found = result
+    elif parting := generation.first_token():
+        found = _explain(*parting, walk, tolerances)
+    else:
+        found = walk(tolerances, None)
+    if not found.compared:
+        why = "; ".join(found.notes)
         raise AgentError(f"{a} and {b} share sites, but no tensor can be compared: {why}")
-    return result
+    found.started = start_differences(a, b)
+    found.notes += generation.advice()
+    if found.first and not (with_padding or found.padding) and generation.is_language_model:
+        found.notes += mask_advice(found.first, (a, all_a), (b, all_b))
+    return found
+
+
+def _explain(
+    token: TokenDifference,
+    last: Row,
+    walk: Callable[[Tolerances | None, Row | None], Difference],
+    tolerances: Tolerances | None,
+) -> Difference:
+    """After a token differs, so do the inputs: only the rows up to `last` can explain it."""
+    sampled = token.a.was_sampled or token.b.was_sampled or token.logit_gap == 0
+    if (found := walk(tolerances, last)).first:
+        reason = "the first difference is no later than that token, and beyond tolerance"
+    elif not sampled and (found := walk(Tolerances(0, 0), last)).first:
+        reason = (
+            "up to that token every tensor is within tolerance, so the first difference is where "
+            "rounding first differs; that can change a choice with a small margin"
+        )
+    else:
+        found = walk(tolerances, None)
+        reason = "no compared tensor explains that token; " + (
+            "it was not chosen by the logits alone, so check the sampler's seed and settings"
+            if sampled
+            else "dump earlier sites to find the cause"
+        )
+    return replace(found, token=token, notes=[reason, *found.notes])
+
+
+def _inverse(pairs: Mapping[TensorId, TensorId]) -> dict[TensorId, TensorId]:
+    return {theirs: ours for ours, theirs in pairs.items()}
 
 
 def _slots(side: Side) -> Shapes:
@@ -139,7 +203,7 @@ def _common(
     ranges: str | None,
     result: Difference,
 ) -> list[int]:
-    """The steps, or ranks, that both sides have; the others are noted."""
+    """The steps (or ranks) that both sides have. The others are listed in `result.notes`."""
     try:
         spans = units.parse_ranges("0-" if ranges is None else ranges)
     except ValueError as error:

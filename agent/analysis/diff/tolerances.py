@@ -8,7 +8,7 @@ from debug_agent.agent.errors import AgentError
 
 
 class Tolerance(NamedTuple):
-    """An error passes up to `atol + rtol * size`, where size is the tensor's, in the same norm."""
+    """The allowed error is `atol + rtol * size`; size is the tensor's norm, of the error's kind."""
 
     rtol: float
     atol: float
@@ -28,7 +28,7 @@ _NARROW_FLOATS = Tolerance(0.25, 1e-3)
 
 @dataclass(frozen=True)
 class Tolerances:
-    """What is set here replaces the default of every floating dtype. Integers must be equal."""
+    """Overrides of the default tolerances of all floating dtypes. Integers must be equal."""
 
     rtol: float | None = None
     atol: float | None = None

@@ -1,5 +1,6 @@
-"""`debug-agent why`: a run's first fault. `nonfinite` and `firings` find the candidates, `habits`
-sums up what is worth knowing besides, and `verdict` words it."""
+"""`debug-agent why`: a run's first fault. Start at `verdict`. `nonfinite`, `firings`, `endings`
+and `hangs` find faults, `watched` finds what was not watched, and `performance` slow ranks.
+`causes` and `evidence` put a fault into words."""
 
 from debug_agent.agent.analysis.why.verdict import Verdict, why
 

@@ -3,25 +3,28 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from pathlib import Path
 
-from debug_agent.agent.analysis.why.run import Run
+from debug_agent.agent.analysis.why.run import RunReader
 from debug_agent.agent.config import globs
-from debug_agent.agent.config.loader import parse
+from debug_agent.agent.config.rules import Rule
+from debug_agent.agent.config.schema import Probe
 from debug_agent.agent.config.selection import Selection
-from debug_agent.agent.errors import ConfigError
-from debug_agent.agent.store.layout import config_file
-from debug_agent.protos import faults
+from debug_agent.agent.config.units import covers
+from debug_agent.protos.diagnosis import nonfinite as faults
 
 
 def doubts(
-    run: Run, attempt: int, step: int, rank: int, fault: faults.Fault, config_hash: str
+    run: RunReader, attempt: int, step: int, rank: int, fault: faults.Fault, config_hash: str
 ) -> list[str]:
-    watching = _selections(run, config_hash, "grad" if fault.seen.phase == "backward" else "output")
+    tensor = "grad" if fault.seen.phase == "backward" else "output"
+    due = [s for s in _selections(run, config_hash, rank, tensor) if s.is_due(step)]
+    watching = [selection for selection in due if not _may_have_stopped(selection)]
+    measured = set() if watching == due else _measured_sites(run, attempt, step, rank, tensor)
     unwatched = [
         name
         for name, site in sorted(run.sites.items())
         if ":" not in name
+        and name not in measured
         and (not fault.inputs_finite or faults.is_inside(name, fault.site))
         and not any(_covers(selection, name, site["type"]) for selection in watching)
     ]
@@ -33,7 +36,7 @@ def doubts(
         )
     if fault.inputs_finite is False:
         found.append("it came from outside the watched sites: the data, the loss or another rank")
-    if step and not any(_is_due(selection, step - 1) for selection in watching):
+    if step and not _watched_step_before(run, attempt, step, rank, tensor, config_hash):
         found.append(f"step {step - 1} was not watched, so it may have begun earlier")
     dropped = "FROM events WHERE kind = 'dropped' AND cause = 'stats' AND attempt = ? AND rank = ?"
     if run.rows(dropped + " LIMIT 1", attempt, rank):
@@ -41,27 +44,57 @@ def doubts(
     return found
 
 
-def _selections(run: Run, config_hash: str, tensor: str) -> list[Selection]:
-    """The probes and rules that would have shown a NaN in a module's `tensor`."""
-    if not re.fullmatch("[0-9a-f]+", config_hash or ""):
+def _selections(run: RunReader, config_hash: str, rank: int, tensor: str) -> list[Probe | Rule]:
+    """The probes and rules that would have shown a NaN in a module's `tensor` on this rank."""
+    if (config := run.config(config_hash)) is None:
         return []
-    try:
-        path = config_file(config_hash)
-        config = parse(Path(path), run.store.files.read(path).decode()).config
-    except (OSError, UnicodeDecodeError, ConfigError):
-        return []
-    probes = [p for p in config.probe.values() if {"stats", "checksum"} & set(p.actions)]
-    rules = [rule for rule in config.rule.values() if rule.when == "nonfinite"]
+    selections: list[Probe | Rule] = [
+        *(probe for probe in config.probe.values() if stores_statistics(probe)),
+        *(rule for rule in config.rule.values() if rule.when == "nonfinite"),
+    ]
     return [
         selection
-        for selection, tensors in [
-            *((p, p.tensors) for p in probes),
-            *((r, r.tensors) for r in rules),
-        ]
+        for selection in selections
         if selection.enabled
-        and tensor in (tensors or ())
+        and selection.is_for_run(run.name)
+        and covers(selection.ranks, rank)
+        and tensor in (selection.tensors or ())
         and not (selection.op or selection.source)
     ]
+
+
+def stores_statistics(probe: Probe) -> bool:
+    return not {"stats", "checksum", "histogram"}.isdisjoint(probe.actions)
+
+
+def _may_have_stopped(selection: Probe | Rule) -> bool:
+    """True if the probe has a limit or expiry, so that only its rows show if it was active."""
+    return isinstance(selection, Probe) and bool(
+        selection.limit or selection.expires or selection.max_bytes
+    )
+
+
+def _watched_step_before(
+    run: RunReader, attempt: int, step: int, rank: int, tensor: str, config_hash: str
+) -> bool:
+    """Whether `step - 1` was watched, under the config in effect then, which may be an older
+    one."""
+    sql = """
+        SELECT step, config FROM events WHERE kind = 'config' AND attempt = ? AND rank = ?
+        ORDER BY step, seq
+    """
+    if changes := run.rows(sql, attempt, rank):
+        earlier = [change["config"] for change in changes if change["step"] < step]
+        config_hash = earlier[-1] if earlier else ""
+    due = [s for s in _selections(run, config_hash, rank, tensor) if s.is_due(step - 1)]
+    if not all(map(_may_have_stopped, due)):
+        return True
+    return bool(due and _measured_sites(run, attempt, step - 1, rank, tensor))
+
+
+def _measured_sites(run: RunReader, attempt: int, step: int, rank: int, tensor: str) -> set[str]:
+    sql = "SELECT site FROM stats WHERE attempt = ? AND step = ? AND rank = ? AND tensor = ?"
+    return {row["site"] for row in run.rows(sql, attempt, step, rank, tensor)}
 
 
 @lru_cache(maxsize=1024)
@@ -78,8 +111,3 @@ def _covers(selection: Selection, name: str, type_name: str) -> bool:
         and not (selection.exclude and meets(globs.site_regex, selection.exclude, name))
         and (not selection.type or meets(globs.flat_regex, selection.type, type_name))
     )
-
-
-def _is_due(selection: Selection, step: int) -> bool:
-    within = (first <= step and (last is None or step <= last) for first, last in selection.steps)
-    return step % selection.every == 0 and (not selection.steps or any(within))

@@ -1,34 +1,100 @@
-"""The faults that rules have reported, other than NaN and inf."""
+"""The faults that rules have reported, other than a tensor's NaN or inf, and their notices."""
 
-from debug_agent.agent.analysis.why.run import Row, Run
+from debug_agent.agent.analysis.why import hangs, spikes
+from debug_agent.agent.analysis.why.run import Row, RunReader
+from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.protos.processes import user_line
 
-_WAITING_FOR_OTHERS = (
-    "/torch/distributed/",
-    "/torch/nn/parallel/",
-    "/torch/autograd/",
-    "/jax/_src/",
-)
+MAX_RESETS = 8
 
 
-def rule_faults(run: Run) -> list[Row]:
-    """The first of each rule, in order."""
-    firsts: dict[str, Row] = {}
-    for firing in run.firings:
-        when = firing["details"].get("when")
-        if when != "nonfinite" and firing["cause"] not in firsts:
-            firsts[firing["cause"]] = (
-                _stall(run, firing) if when == "stall" else _fault(run, firing)
+def rule_faults(run: RunReader) -> list[Row]:
+    """Each rule's first firing as a fault, in order of occurrence; for `training_loop`, each
+    check's."""
+    firsts: dict[tuple[str, object], Row] = {}
+    for firing in sorted(run.firings, key=_largest_rise_first):
+        details = firing["details"]
+        when, key = details.get("when"), (firing["cause"], str(details.get("check")))
+        if key not in firsts and (when != "nonfinite" or details.get("note") not in (None, LOSS)):
+            firsts[key] = _stall(run, firing) if when == "stall" else _fault(run, firing)
+    faults = list(firsts.values())
+    if reset := _harmful_reset(run):
+        faults = [*(fault for fault in faults if not spikes.follows(fault, reset)), reset]
+    return faults
+
+
+def rule_notices(run: RunReader) -> list[Row]:
+    """One notice for each finding, however many ranks have reported it."""
+    reset = _harmful_reset(run)
+    found: dict[tuple[object, ...], Row] = {}
+    for row in run.notices:
+        details = row["details"]
+        is_reset = reset and (row["step"], row["message"]) == (reset["step"], reset["message"])
+        if not (is_reset or (reset and spikes.follows(row | details, reset))):
+            notice = {
+                key: details[key] for key in ("check", "parameters", "note") if key in details
+            }
+            notice |= {key: row[key] for key in ("rank", "step", "attempt")}
+            message, advice = row["message"] or "", details.get("advice")
+            notice |= {
+                "kind": details.get("when"),
+                "cause": f"{message[:1].upper()}{message[1:]} (step {row['step']})"
+                + (f"; {advice}." if advice else "."),
+                "user_source": user_line((row["frames"] or "").splitlines()),
+            }
+            found.setdefault((row["cause"], details.get("note") or message), notice)
+    return [*found.values(), *_same_batches(run)]
+
+
+def _largest_rise_first(firing: Row) -> tuple[int, int, float]:
+    """A sort key: by attempt and step, and within a step the rank whose loss rose most first."""
+    details = firing["details"]
+    rise = details["value"] - details["usual"] if "usual" in details else 0
+    return firing["attempt"] or 0, firing["step"] or 0, -rise
+
+
+def _harmful_reset(run: RunReader) -> Row | None:
+    """A reset of the optimizer may be intended, and is only a notice, unless the loss then rose."""
+    resets = [row for row in run.notices if row["details"].get("check") == "optimizer_reset"]
+    for reset in resets[:MAX_RESETS]:
+        if rise := spikes.rise_after(run, reset):
+            cause = (
+                f"{reset['message']} at step {reset['step']}, and the loss then rose from about "
+                f"{rise['usual']:.3g} to {rise['peak']:.3g} at step {rise['step']}."
             )
-    return list(firsts.values())
+            return _fault(run, reset) | {"cause": cause}
+    return None
 
 
-def _fault(run: Run, firing: Row) -> Row:
+def _same_batches(run: RunReader) -> list[Row]:
+    sql = f"""
+        SELECT attempt, min(step) AS step, list(DISTINCT rank ORDER BY rank) AS ranks FROM events
+        WHERE kind = 'batches' AND {run.scope} GROUP BY attempt, details
+        HAVING len(ranks) > 1 ORDER BY attempt, ranks LIMIT 1
+    """
+    advice = "give each its own data, as with DistributedSampler"
+    return [
+        {
+            "kind": "training_loop",
+            "check": "same_batch",
+            "cause": f"{len(row['ranks'])} data-parallel ranks get the same batches; {advice}.",
+            "user_source": None,
+            **row,
+        }
+        for row in run.rows(sql)
+    ]
+
+
+def _fault(run: RunReader, firing: Row) -> Row:
     details, site = firing["details"], firing["site"]
     place = firing["attempt"], firing["step"], firing["rank"]
     dumps = run.dumps_near(*place, [site]) if site else []
-    return dict(details) | {
-        **{key: firing[key] for key in ("step", "rank", "site", "attempt", "seq", "message")},
-        "kind": details.get("when"),
+    fault = dict(details) | {
+        **{
+            key: firing[key]
+            for key in ("step", "rank", "site", "attempt", "seq", "time", "message")
+        },
+        "kind": details.get("kind" if details.get("when") == "nonfinite" else "when"),
         "phase": details.get("phase"),
         "source": run.source_of(site) or details.get("source"),
         "rule": firing["cause"],
@@ -38,29 +104,15 @@ def _fault(run: Run, firing: Row) -> Row:
         "sure": True,
         "doubts": [],
     }
+    return spikes.with_changes(run, fault) if details.get("note") else fault
 
 
-def _is_waiting(firing: Row) -> bool:
-    innermost = (firing["frames"] or "").partition("\n")[0]
-    return any(library in innermost for library in _WAITING_FOR_OTHERS)
-
-
-def _stall(run: Run, first: Row) -> Row:
-    """Every rank stalls. The one to look at is not in a collective, and has come the least far."""
+def _stall(run: RunReader, first: Row) -> Row:
+    """One stuck rank stalls all, so their firings are judged together."""
     stalled = [
-        firing
+        _fault(run, firing)
         for firing in run.firings
         if (firing["cause"], firing["attempt"]) == (first["cause"], first["attempt"])
         and firing["step"] <= first["step"] + 1
     ]
-    culprit = min(stalled, key=lambda f: (_is_waiting(f), f["step"], f["details"].get("visits", 0)))
-    fault, reported = _fault(run, culprit), {firing["rank"] for firing in stalled}
-    ranks = run.rows("SELECT DISTINCT rank FROM events WHERE attempt = ?", first["attempt"])
-    silent = sorted({row["rank"] for row in ranks} - reported)
-    if _is_waiting(culprit) and silent:
-        fault |= {"rank": silent[0], "site": None, "phase": None, "source": None, "frames": []}
-        fault |= {"message": "the others wait for it, and it has reported nothing", "sure": False}
-        fault["doubts"] = ["it may have died, left, or be in native code that holds the GIL"]
-    elif _is_waiting(culprit) and len(reported) > 1:
-        fault |= {"sure": False, "doubts": ["every rank is waiting; this one came the least far"]}
-    return fault | {"waiting": sorted(reported - {fault["rank"]})}
+    return hangs.of_stall(run, stalled)

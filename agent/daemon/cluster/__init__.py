@@ -1,2 +1,2 @@
-"""What concerns all ranks of a run: the step at which an edit or a firing takes effect, and drift.
-`coordinator` is the way in. Nodes share nothing but the store, in which each has a `board` note."""
+"""Coordinates a run's ranks: the step at which an edit or a firing takes effect, and `rank_drift`.
+`coordinator` is the entry point. Nodes communicate only through the store (see `board`)."""

@@ -11,7 +11,7 @@ from itertools import chain
 from typing import TypeVar
 
 from debug_agent.agent.config import schema
-from debug_agent.agent.daemon.cluster.notes import Alarm, Note, Switch, Verdict
+from debug_agent.agent.daemon.cluster.notes import Alarm, FiringVerdict, Note, Switch
 from debug_agent.agent.daemon.cluster.pace import coming_step, is_paused
 from debug_agent.agent.daemon.peers import Peer
 
@@ -20,23 +20,24 @@ log = logging.getLogger("debug_agent")
 MAX_SWITCHES = 16
 MAX_VERDICTS = 64
 LOCAL_SHARE = 0.4
-"""Of `[cluster] margin`, where the decision need not pass through the store."""
+"""The fraction of `[cluster] margin` used when all ranks are on this node, since the decision then
+need not pass through the store."""
 GATHER_SECONDS = 5.0
-"""How long a run's nodes get to appear. Some of its ranks may never attach."""
+"""How long to wait for a run's other nodes. It is bounded, as some ranks may never attach."""
 
-Decision = TypeVar("Decision", Switch, Verdict)
+Decision = TypeVar("Decision", Switch, FiringVerdict)
 
 
 class Agreement:
     def __init__(self, run: str, node: str) -> None:
         self.switches: tuple[Switch, ...] = ()
-        self.verdicts: tuple[Verdict, ...] = ()
+        self.verdicts: tuple[FiringVerdict, ...] = ()
         self.alarms: dict[Alarm, float] = {}
-        """Ours that have no verdict yet, and since when."""
+        """This node's alarms that have no verdict yet, with the time at which each was raised."""
         self.peers: Sequence[Peer] = ()
         """This node's attached ranks."""
         self.others: Sequence[Note] = ()
-        """The other nodes that are alive."""
+        """The notes of the other live nodes."""
         self._run = run
         self._node = node
         self._began = time.monotonic()
@@ -61,17 +62,17 @@ class Agreement:
         return min(claims, default=(0, self._node))[1]
 
     @property
-    def is_whole(self) -> bool:
+    def has_all_ranks(self) -> bool:
         return len(self.ranks.union(*(note.ranks for note in self.others))) >= self.world_size
 
     @property
     def gathering(self) -> bool:
-        return not self.is_whole and time.monotonic() - self._began < GATHER_SECONDS
+        return not self.has_all_ranks and time.monotonic() - self._began < GATHER_SECONDS
 
     def is_solo(self, peer: Peer) -> bool:
         return peer.report.world_size == 1 or (not peer.report.world_size and len(self.ranks) < 2)
 
-    def hear(self, notes: Iterable[Note], dead_after: float) -> None:
+    def merge_notes(self, notes: Iterable[Note], dead_after: float) -> None:
         notes = list(notes)
         self.others = [
             note
@@ -103,7 +104,7 @@ class Agreement:
         leads, latest = self.leader == self._node, self._latest_switch()
         if latest is not None and latest.config == config:
             self._wanted = ("", 0.0)
-            # A pause has made the step that was chosen a distant one.
+            # If training has paused, the agreed step is now far off, so choose an earlier step.
             paused = leads and all(map(is_paused, self.peers)) and self._is_awaited(latest)
             if paused and self._coming_step(settings) + 1 < latest.from_step:
                 self._switch(config, settings)
@@ -117,7 +118,7 @@ class Agreement:
         behind = [note.node for note in self.others if note.ranks and note.config != config]
         waited = time.monotonic() - self._wanted[1]
         if leads and not behind and not self.gathering:
-            if not self.is_whole:
+            if not self.has_all_ranks:
                 log.warning("run %r: some of its ranks may miss config %s", self._run, config)
             self._switch(config, settings)
         elif waited > settings.wait * (1 if leads else 2):
@@ -126,7 +127,7 @@ class Agreement:
             self._switch(config, settings)
 
     def decide_verdicts(self, settings: schema.Cluster, *, leaving: bool = False) -> list[Alarm]:
-        """Returns the alarms that this node has answered."""
+        """Makes a verdict for each alarm that is due, and returns those alarms."""
         leads = self.leader == self._node and not self.gathering
         due = [
             alarm
@@ -137,10 +138,10 @@ class Agreement:
         answered = []
         for alarm in sorted(due, key=lambda alarm: (alarm.step, alarm.rank)):
             if not self._is_answered(alarm):
-                verdict = Verdict(
-                    time=max(_after(self.verdicts), alarm.started),
+                verdict = FiringVerdict(
+                    time=max(_next_decision_time(self.verdicts), alarm.started),
                     from_step=max(self._coming_step(settings), alarm.step + 1),
-                    **alarm.model_dump(include={"rule", "step", "site", "message"}),
+                    **alarm.model_dump(include={"rule", "step", "site", "message", "sharded"}),
                 )
                 self.verdicts = (*self.verdicts, verdict)[-MAX_VERDICTS:]
                 answered.append(alarm)
@@ -157,13 +158,13 @@ class Agreement:
         return any(peer.report.plan != switch.config for peer in self.peers)
 
     def _latest_switch(self) -> Switch | None:
-        """Not one that was for an earlier attempt."""
+        """The latest config switch, unless it was decided before these processes started."""
         started = min((peer.hello.started for peer in self.peers), default=0)
         return self.switches[-1] if self.switches and self.switches[-1].time >= started else None
 
     def _switch(self, config: str, settings: schema.Cluster) -> None:
         step = self._coming_step(settings)
-        switch = Switch(time=_after(self.switches), config=config, from_step=step)
+        switch = Switch(time=_next_decision_time(self.switches), config=config, from_step=step)
         self.switches = (*self.switches, switch)[-MAX_SWITCHES:]
         log.info("run %r: config %s is for step %d", self._run, config, step)
 
@@ -173,8 +174,9 @@ class Agreement:
         return max([own, *(note.step + 1 for note in self.others if note.ranks)])
 
 
-def _after(earlier: Sequence[Decision]) -> float:
-    """Now, unless another node's clock is ahead: decisions are ordered by their times."""
+def _next_decision_time(earlier: Sequence[Decision]) -> float:
+    """The current time, or just after the last decision if another node's clock is ahead. Decisions
+    are ordered by time, so a new decision must sort last."""
     return max(time.time(), earlier[-1].time + 1e-3 if earlier else 0)
 
 

@@ -1,4 +1,5 @@
-"""A run's notes and pages of fingerprints in the store. A node writes only files of its own."""
+"""The files through which a run's nodes communicate: a note with each node's state, and pages of
+fingerprints for `rank_drift`. They live in the store; a node writes only its own."""
 
 import asyncio
 import os
@@ -18,12 +19,13 @@ ANSWER_SECONDS = 3.0
 
 
 class Board:
-    """No call waits long for the store. One that is still under way makes the next ones fail."""
+    """Reads and writes those files, with a timeout. A call returns False if the store fails or is
+    slow, or if an earlier call is still running."""
 
     def __init__(self, store: StoreWriter, run: str) -> None:
         self.notes: dict[str, Note] = {}
         self.pages: deque[bytes] = deque()
-        """Other nodes' pages, each once."""
+        """Other nodes' pages that wait to be decoded. Each page is read only once."""
         self._store = store
         self._notes = f"{layout.run_directory(run)}/{layout.BOARD}"
         self._pages = f"{layout.run_directory(run)}/{layout.FINGERPRINTS}"
@@ -61,7 +63,7 @@ class Board:
 
     async def _call(self, work: Callable[[], None]) -> bool:
         def succeeds() -> bool:
-            with suppress(OSError):  # `status` hears of the store's troubles from its writer
+            with suppress(OSError):  # the store's writer already reports failures to `status`
                 work()
                 return True
             return False

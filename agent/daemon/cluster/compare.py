@@ -2,29 +2,25 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from debug_agent.agent.config.rules import Rule
-from debug_agent.agent.config.units import Span
-from debug_agent.agent.daemon.cluster.fingerprints import Key, Sheet
+from debug_agent.agent.config.units import covers
+from debug_agent.agent.daemon.cluster.fingerprints import Key, RankFingerprints
 from debug_agent.protos.summary import LAYOUT, MEASURED, Summary
 
 
 class Drift(NamedTuple):
     key: Key
     ranks: list[int]
-    """Those that differ from the majority; all of them, if there is none."""
+    """The ranks that differ from the majority, or all ranks if there is no majority."""
     compared: list[int]
     difference: float
 
 
-def covers(spans: Sequence[Span], number: int) -> bool:
-    return not spans or any(a <= number and (b is None or number <= b) for a, b in spans)
-
-
-def first_drift(sheets: Iterable[Sheet], rule: Rule) -> Drift | None:
-    """First in the order in which the ranks have sent them."""
+def first_drift(sheets: Iterable[RankFingerprints], rule: Rule) -> Drift | None:
+    """The first tensor that differs between ranks, in the order in which they sent them."""
     alike: defaultdict[tuple[tuple[Key, ...], bytes], set[int]] = defaultdict(set)
     for sheet in sheets:
         alike[sheet.keys, sheet.summaries].add(sheet.stamp.origin.rank)
@@ -63,7 +59,7 @@ def _judge(key: Key, held: list[tuple[Summary, set[int]]], tolerance: float) -> 
     def agree(a: Summary, b: Summary) -> bool:
         return difference(a, b) <= tolerance if tolerance else a.checksum == b.checksum
 
-    # The commonest value, or of equally common ones the middle one, so that no outlier is the norm.
+    # The reference is the most common value. Ties go to the median by L2 norm, to avoid an outlier.
     most = max(len(ranks) for _, ranks in held)
     common = sorted((s for s, ranks in held if len(ranks) == most), key=lambda s: s.l2)
     usual = common[len(common) // 2]

@@ -1,4 +1,4 @@
-"""Keeps a `Run` for each run that is attached, and says which plans a process is due."""
+"""Keeps a `RunCoordinator` for each attached run, and decides which plans to send to a process."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.daemon.cluster.agreement import Agreement
-from debug_agent.agent.daemon.cluster.run import Node, Run
+from debug_agent.agent.daemon.cluster.run import Node, RunCoordinator
 from debug_agent.agent.daemon.decode import Rows
 from debug_agent.agent.daemon.peers import Origin, Peer
 from debug_agent.protos import wire_pb2 as wire
@@ -18,8 +18,8 @@ RESTART_SECONDS = 1.0
 
 
 @dataclass
-class Sent:
-    """What has gone down one connection."""
+class SentPlans:
+    """What has already been sent on one connection."""
 
     switch_time: float = 0.0
     last: tuple[object, ...] = ()
@@ -28,7 +28,7 @@ class Sent:
 class Coordinator:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, RunCoordinator] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def problems(self) -> list[str]:
@@ -46,7 +46,7 @@ class Coordinator:
             self._run(run).observe(origin, tables)
 
     def attached(self, peer: Peer) -> None:
-        """Its run or rank is new."""
+        """Called when a process reports a new run, rank or world size."""
         self._run(peer.report.identity.run).poke()
         peer.wake()
 
@@ -56,8 +56,8 @@ class Coordinator:
         for peer in self._node.peers:
             peer.wake()
 
-    def plans(self, peer: Peer, sent: Sent) -> Iterator[wire.Plan]:
-        """Those that it has not had yet, in order."""
+    def plans(self, peer: Peer, sent: SentPlans) -> Iterator[wire.Plan]:
+        """The plans that `peer` has not been sent yet, in order."""
         reloader, agreement = self._node.reloader, None
         if run := self._runs.get(peer.report.identity.run):
             run.find_peers()
@@ -66,7 +66,7 @@ class Coordinator:
             peer.plan, peer.from_step = reloader.loaded.hash, None
         elif agreement is not None:
             switches = [s for s in agreement.switches if s.time >= peer.hello.started]
-            if not sent.switch_time:  # after a reconnect, from the one that it has had
+            if not sent.switch_time:  # after a reconnect, resume from the peer's current plan
                 had = [n for n, switch in enumerate(switches) if switch.config == peer.plan]
                 switches = switches[had[-1] if had else 0 :]
             for switch in switches:
@@ -79,29 +79,31 @@ class Coordinator:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*(run.take_turn(leaving=True) for run in self._runs.values()))
+        await asyncio.gather(*(run.sync_once(leaving=True) for run in self._runs.values()))
 
-    def _if_new(self, peer: Peer, sent: Sent, agreement: Agreement | None) -> Iterator[wire.Plan]:
+    def _if_new(
+        self, peer: Peer, sent: SentPlans, agreement: Agreement | None
+    ) -> Iterator[wire.Plan]:
         if (known := self._node.reloader.known.get(peer.plan)) is None:
-            return  # it has this plan from an earlier agent, and keeps it until the next is agreed
+            return  # an earlier agent sent this plan; the peer keeps it until the next switch
         loaded, plan = known
         verdicts = [
             verdict
             for verdict in (agreement.verdicts if agreement else ())
             if verdict.time >= peer.hello.started
             and (rule := loaded.config.rule.get(verdict.rule))
-            and _concerns_all_ranks(rule)
+            and (verdict.sharded or _concerns_all_ranks(rule))
         ]
         if sent.last != (now := (peer.plan, peer.from_step, verdicts)):
             sent.last = now
-            firings = [wire.Firing(**verdict.model_dump(exclude={"time"})) for verdict in verdicts]
+            firings = [wire.Firing(**v.model_dump(exclude={"time", "sharded"})) for v in verdicts]
             message = wire.Plan(from_step=peer.from_step, firings=firings)
             message.MergeFrom(plan)
             yield message
 
-    def _run(self, name: str) -> Run:
+    def _run(self, name: str) -> RunCoordinator:
         if name not in self._runs:
-            self._runs[name] = Run(name, self._node)
+            self._runs[name] = RunCoordinator(name, self._node)
             self._tasks.add(task := asyncio.create_task(self._follow(name)))
             task.add_done_callback(self._tasks.discard)
         return self._runs[name]
@@ -111,7 +113,7 @@ class Coordinator:
         while True:
             try:
                 await run.follow()
-            except Exception:  # a fault of ours must not leave a run deaf to edits for good
+            except Exception:  # a bug here must not stop the run from receiving later edits
                 log.exception("run %r could not be coordinated; trying again", name)
                 await asyncio.sleep(RESTART_SECONDS)
                 continue
@@ -121,6 +123,8 @@ class Coordinator:
 
 
 def _concerns_all_ranks(rule: Rule) -> bool:
-    """A process dumps by itself for the rules that it judges."""
+    """Whether every rank must respond to a firing. "dump" counts only for `rank_drift`, which the
+    agent evaluates; for other rules, the process that fired dumps by itself, unless it has only a
+    shard."""
     responses = {"enable", "stop", "dump"} if rule.when == "rank_drift" else {"enable", "stop"}
     return not responses.isdisjoint(rule.then)

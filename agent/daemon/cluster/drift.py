@@ -1,4 +1,5 @@
-"""`rank_drift`: holds each step's fingerprints until all ranks have sent theirs, and judges it."""
+"""`rank_drift`: buffers each step's fingerprints until all ranks have sent theirs, then
+compares."""
 
 import json
 import math
@@ -8,26 +9,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from debug_agent.agent.config.rules import Rule
-from debug_agent.agent.daemon.cluster.compare import Drift, covers, first_drift
-from debug_agent.agent.daemon.cluster.fingerprints import Sheet, Stamp
-from debug_agent.agent.daemon.cluster.notes import Alarm, Verdict
+from debug_agent.agent.config.units import covers
+from debug_agent.agent.daemon.cluster.compare import Drift, first_drift
+from debug_agent.agent.daemon.cluster.fingerprints import FingerprintStamp, RankFingerprints
+from debug_agent.agent.daemon.cluster.notes import Alarm, FiringVerdict
 
 MAX_BYTES = 32 << 20
 QUIET_SECONDS = 1.0
-"""After this, a rank that has sent fewer tensors than another is taken to have no more."""
+"""After this much silence, a rank that sent fewer tensors than the others counts as finished."""
 
 
 @dataclass
 class _Step:
-    sheets: list[Sheet] = field(default_factory=list)
+    sheets: list[RankFingerprints] = field(default_factory=list)
     counts: Counter[int] = field(default_factory=Counter)
     changed: float = 0.0
 
 
-class DriftJudge:
+class DriftDetector:
     def __init__(self) -> None:
         self.unjudged = 0
-        """Steps that went without some rank's fingerprints."""
+        """How many steps were closed without the fingerprints of some rank."""
         self._steps: dict[tuple[int, str], _Step] = {}
         self._size = 0
         self._started: dict[int, float] = {}
@@ -38,7 +40,7 @@ class DriftJudge:
     def __bool__(self) -> bool:
         return bool(self._steps)
 
-    def add(self, sheets: Iterable[Sheet]) -> None:
+    def add(self, sheets: Iterable[RankFingerprints]) -> None:
         for sheet in sheets:
             stamp, origin = sheet.stamp, sheet.stamp.origin
             if origin.started > self._started.setdefault(origin.rank, origin.started):
@@ -46,7 +48,9 @@ class DriftJudge:
             if stamp.time >= self._restarted:
                 self._hold(sheet)
 
-    def take(self, keep: Callable[[Sheet], bool] = lambda _: True) -> list[Sheet]:
+    def take(
+        self, keep: Callable[[RankFingerprints], bool] = lambda _: True
+    ) -> list[RankFingerprints]:
         sheets = [sheet for step in self._steps.values() for sheet in step.sheets if keep(sheet)]
         self._steps, self._size = {}, 0
         return sheets
@@ -55,10 +59,11 @@ class DriftJudge:
         self,
         find_rule: Callable[[str, str], Rule | None],
         world_size: int,
-        verdicts: Sequence[Verdict],
+        verdicts: Sequence[FiringVerdict],
         patience: float,
-    ) -> Iterator[tuple[Stamp, Alarm]]:
-        """In the order of steps. One that lacks a rank waits for `patience` seconds."""
+    ) -> Iterator[tuple[FingerprintStamp, Alarm]]:
+        """Compares the steps in order, and yields an alarm for each firing. A step that lacks a
+        rank waits up to `patience` seconds."""
         waiting = set()
         for number, name in sorted(self._steps):
             step, crowded = self._steps[number, name], self._size > MAX_BYTES
@@ -77,15 +82,16 @@ class DriftJudge:
                 stamp = next(s.stamp for s in step.sheets if s.stamp.origin.rank == drift.ranks[0])
                 yield stamp, _alarm(stamp, drift)
 
-    def shed(self) -> None:
-        """For a node that cannot pass fingerprints on. The newest go, to keep the first fault."""
+    def drop_excess(self) -> None:
+        """Bounds memory on a node that cannot forward its fingerprints. The newest steps are
+        dropped, since the first drift matters most."""
         for key in sorted(self._steps, reverse=True) if self._size > MAX_BYTES else ():
             self._size -= sum(sheet.size for sheet in self._steps.pop(key).sheets)
             self.unjudged += 1
             if self._size <= MAX_BYTES:
                 return
 
-    def _hold(self, sheet: Sheet) -> None:
+    def _hold(self, sheet: RankFingerprints) -> None:
         stamp, rank = sheet.stamp, sheet.stamp.origin.rank
         step = self._steps.setdefault((stamp.step, stamp.rule), _Step())
         step.sheets.append(sheet)
@@ -95,8 +101,8 @@ class DriftJudge:
         self._size += sheet.size
 
     def _begin_attempt(self, rank: int, started: float) -> None:
-        """The same step of another attempt has other values."""
-        if self._started[rank] >= self._restarted:  # the first to be back
+        """Handles a rank's restart. Older fingerprints would not match, so they are discarded."""
+        if self._started[rank] >= self._restarted:  # the first rank to return after this restart
             self._restarted = started
             self._fired.clear()
         self._started[rank] = started
@@ -120,18 +126,23 @@ class DriftJudge:
             for rank in expected
         )
 
-    def _may_fire(self, name: str, step: int, rule: Rule, verdicts: Sequence[Verdict]) -> bool:
-        """Verdicts tell what was found before this agent, or this node, was the judge."""
+    def _may_fire(
+        self, name: str, step: int, rule: Rule, verdicts: Sequence[FiringVerdict]
+    ) -> bool:
+        """Applies the rule's `limit` and `cooldown`. `verdicts` adds the firings that another node,
+        or an earlier agent, found."""
         since = max(self._restarted, min(self._started.values()))
         fired = self._fired.setdefault(name, set())
         fired.update(v.step for v in verdicts if v.rule == name and v.time >= since)
         return len(fired) < rule.limit and step > max(fired, default=-math.inf) + rule.cooldown
 
 
-def _alarm(stamp: Stamp, drift: Drift) -> Alarm:
+def _alarm(stamp: FingerprintStamp, drift: Drift) -> Alarm:
     site, tensor, path, _ = drift.key
     ranks = ", ".join(map(str, drift.ranks[:16])) + ", ..." * (len(drift.ranks) > 16)
     who = f"between ranks {ranks}" if drift.ranks == drift.compared else f"on rank {ranks}"
+    if len(drift.compared) == 1:
+        who = f"between the devices of rank {ranks}"
     size = f"by {drift.difference:.3g} relative" if drift.difference else "in its checksum"
     details = {
         "when": "rank_drift",

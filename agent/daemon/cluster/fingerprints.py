@@ -1,7 +1,8 @@
 """The checksums that ranks send for `rank_drift`, and how they travel between nodes."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -14,12 +15,14 @@ from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.summary import LAYOUT
 
 MAX_PAGE_BYTES = 256 << 20
+OPEN_STEPS = 4
+"""How many of a rank's steps may have fingerprints arriving at one time."""
 
 Key = tuple[str, str, str, str]
-"""Site, tensor, path and place in the whole array: the same on the ranks that replicate it."""
+"""Site, tensor, path and position in the global array. Replicas on all ranks share the key."""
 
 
-class Stamp(NamedTuple):
+class FingerprintStamp(NamedTuple):
     rule: str
     step: int
     seq: int
@@ -28,10 +31,11 @@ class Stamp(NamedTuple):
     origin: Origin
 
 
-class Sheet(NamedTuple):
-    """What one rank has sent for one rule and step, in one batch."""
+class RankFingerprints(NamedTuple):
+    """The fingerprints that one rank sent in one batch, for one rule and step. Variables call this
+    a sheet; a page is a file of sheets."""
 
-    stamp: Stamp
+    stamp: FingerprintStamp
     keys: tuple[Key, ...]
     summaries: bytes
 
@@ -47,26 +51,61 @@ class _Page(BaseModel):
 
     keys: list[tuple[Key, ...]]
     summaries: list[bytes]
-    sheets: list[tuple[Stamp, int, int]]
+    sheets: list[tuple[FingerprintStamp, int, int]]
 
 
-def sheets_of(rows: Rows, origin: Origin) -> Iterator[Sheet]:
+class _DeviceTensor(NamedTuple):
+    """A tensor, and which of one process's devices holds it."""
+
+    key: Key
+    device: str
+    replica: int
+
+
+class RepeatCounter:
+    """Tells apart tensors that share a key on one device in one step.
+
+    They are not replicas, but two calls of a site, or two models with one name. So the second
+    gets a key of its own, and is compared only with the second of other ranks and devices.
+    """
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[int, str], dict[tuple[str, int], Counter[_DeviceTensor]]] = {}
+        """By rank and rule, and then by stream and step."""
+
+    def number(self, stamp: FingerprintStamp, tensors: Iterable[_DeviceTensor]) -> Iterator[Key]:
+        steps = self._counts.setdefault((stamp.origin.rank, stamp.rule), {})
+        counts = steps.setdefault((stamp.origin.stream, stamp.step), Counter())
+        if len(steps) > OPEN_STEPS:
+            del steps[next(iter(steps))]
+        for held in tensors:
+            counts[held] = count = counts.get(held, 0) + 1
+            key = held.key
+            yield key if count == 1 else (*key[:3], f"{key[3]} #{count}")
+
+
+def group_fingerprints(
+    rows: Rows, origin: Origin, repeats: RepeatCounter
+) -> Iterator[RankFingerprints]:
     indices, _, subjects = rows.columns["subject"]
     rules, _, names = rows.columns["rule"]
-    known = [_key(subject) for subject in subjects]
+    known = [_device_tensor(subject) for subject in subjects]
     owners = list(zip(rows.columns["step"].values.tolist(), rules.tolist(), strict=True))
     ordered = sorted(range(rows.count), key=owners.__getitem__)
     for (step, rule), group in groupby(ordered, owners.__getitem__):
         members = list(group)
         seq, config, time = (rows.value(column, members[0]) for column in ("seq", "config", "time"))
-        yield Sheet(
-            Stamp(names[rule], step, seq or 0, config or "", (time or 0) / 1e9, origin),
-            tuple(known[index] for index in indices[members].tolist()),
+        stamp = FingerprintStamp(
+            names[rule], step, seq or 0, config or "", (time or 0) / 1e9, origin
+        )
+        yield RankFingerprints(
+            stamp,
+            tuple(repeats.number(stamp, (known[index] for index in indices[members].tolist()))),
             rows.columns["summary"].values[members].tobytes(),
         )
 
 
-def encode_page(sheets: Sequence[Sheet]) -> bytes:
+def encode_page(sheets: Sequence[RankFingerprints]) -> bytes:
     keys: dict[tuple[Key, ...], int] = {}
     summaries: dict[bytes, int] = {}
     entries = [
@@ -81,19 +120,22 @@ def encode_page(sheets: Sequence[Sheet]) -> bytes:
     return zlib.compress(page.model_dump_json().encode(), 1)
 
 
-def decode_page(data: bytes) -> list[Sheet]:
-    """Nothing, for a damaged one."""
+def decode_page(data: bytes) -> list[RankFingerprints]:
+    """The sheets in a page, or an empty list if the page is damaged."""
     try:
         page = _Page.model_validate_json(zlib.decompressobj().decompress(data, MAX_PAGE_BYTES))
-        sheets = [Sheet(stamp, page.keys[k], page.summaries[s]) for stamp, k, s in page.sheets]
+        sheets = [
+            RankFingerprints(stamp, page.keys[k], page.summaries[s]) for stamp, k, s in page.sheets
+        ]
     except (zlib.error, ValidationError, IndexError):
         return []
     return [sheet for sheet in sheets if len(sheet.summaries) == len(sheet.keys) * LAYOUT.size]
 
 
 @lru_cache(maxsize=1 << 15)
-def _key(encoded: bytes) -> Key:
+def _device_tensor(encoded: bytes) -> _DeviceTensor:
     subject = wire.Subject.FromString(encoded)
     whole = subject.shard.global_shape[:] if subject.HasField("shard") else subject.shape[:]
     offset = subject.shard.offset[:] if any(subject.shard.offset) else []
-    return subject.site, subject.tensor, subject.path, f"{subject.shape[:]} at {offset} of {whole}"
+    key = subject.site, subject.tensor, subject.path, f"{subject.shape[:]} at {offset} of {whole}"
+    return _DeviceTensor(key, subject.shard.device, subject.shard.replica)

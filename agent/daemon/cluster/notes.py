@@ -27,10 +27,13 @@ class Alarm(_Value):
     site: str
     message: str
     details: str
+    sharded: bool = False
+    """Whether the rank's dump is one shard of an array, so that the others should add theirs."""
 
 
-class Verdict(_Value):
-    """All ranks that were attached at `time` respond to a firing. Its maker posts the webhook."""
+class FiringVerdict(_Value):
+    """All ranks that were attached at `time` respond to a firing. The node that made this
+    verdict posts the webhook."""
 
     time: float
     rule: str
@@ -38,22 +41,23 @@ class Verdict(_Value):
     site: str
     message: str
     from_step: int
+    sharded: bool = False
 
     def answers(self, alarm: Alarm) -> bool:
         return (self.rule, self.step) == (alarm.rule, alarm.step) and self.time >= alarm.started
 
 
 class Note(_Value):
-    """One node's file. Every node repeats the decisions that it knows, so they outlive any one."""
+    """One node's file. It repeats all known decisions, so they survive the loss of any node."""
 
     node: str
     time: float
     step: int
     ranks: tuple[int, ...]
-    """Those attached now."""
+    """The ranks that are attached to this node now."""
     config: str
     waiting: bool
-    """Whether any of them needs a switch to `config`."""
+    """Whether any of those ranks needs a switch to `config`."""
     alarms: tuple[Alarm, ...]
     switches: tuple[Switch, ...]
-    verdicts: tuple[Verdict, ...]
+    verdicts: tuple[FiringVerdict, ...]

@@ -1,4 +1,4 @@
-"""Chooses a step that no rank will have reached by the time that it hears of it."""
+"""Chooses a step far enough ahead that every rank learns of a decision before reaching it."""
 
 import math
 import time
@@ -16,7 +16,7 @@ def is_paused(peer: Peer) -> bool:
 
 
 def coming_step(peers: Iterable[Peer], seconds: float) -> int:
-    """The first step that starts on none of them within `seconds`."""
+    """The first step that no peer is expected to start within `seconds`."""
 
     def ahead(peer: Peer) -> int:
         if is_paused(peer):

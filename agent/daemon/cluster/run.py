@@ -1,4 +1,4 @@
-"""One run as this node sees it: a loop that reads the board, decides, and writes to it."""
+"""Coordinates one run on this node: a loop that reads the board, decides, and writes a note."""
 
 import asyncio
 import json
@@ -11,8 +11,14 @@ from dataclasses import dataclass
 from debug_agent.agent.config import schema
 from debug_agent.agent.daemon.cluster.agreement import Agreement
 from debug_agent.agent.daemon.cluster.board import Board
-from debug_agent.agent.daemon.cluster.drift import DriftJudge
-from debug_agent.agent.daemon.cluster.fingerprints import Sheet, decode_page, encode_page, sheets_of
+from debug_agent.agent.daemon.cluster.drift import DriftDetector
+from debug_agent.agent.daemon.cluster.fingerprints import (
+    RankFingerprints,
+    RepeatCounter,
+    decode_page,
+    encode_page,
+    group_fingerprints,
+)
 from debug_agent.agent.daemon.cluster.notes import Alarm, Note
 from debug_agent.agent.daemon.decode import Rows
 from debug_agent.agent.daemon.heartbeat import BEATS
@@ -26,7 +32,7 @@ from debug_agent.protos.runs import digest
 log = logging.getLogger("debug_agent")
 
 TICK_SECONDS = 0.2
-RESTING_TICK_SECONDS = 2.0
+IDLE_TICK_SECONDS = 2.0
 PAGE_SECONDS = 1.0
 MAX_TEXT_CHARS = 1 << 14
 
@@ -42,19 +48,20 @@ class Node:
     webhooks: Webhooks
 
 
-class Run:
+class RunCoordinator:
     def __init__(self, name: str, node: Node) -> None:
         self.agreement = Agreement(name, node.store.node)
-        self.drift = DriftJudge()
+        self.drift = DriftDetector()
+        self._repeats = RepeatCounter()
         self._name = name
         self._node = node
         self._board = Board(node.store, name)
         self._poked = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._sync_lock = asyncio.Lock()
         self._written: Note | None = None
         self._announced: object = None
         self._shared = False
-        """Whether it has ever had ranks on other nodes."""
+        """Whether the run has ever had ranks on other nodes."""
         self._world_size = 0
         self._listed = self._paged = -float("inf")
         self._active = time.monotonic()
@@ -64,15 +71,15 @@ class Run:
         return self._node.reloader.loaded.config.cluster
 
     @property
-    def _is_elsewhere(self) -> bool:
+    def _has_remote_ranks(self) -> bool:
         return self._shared and (self.agreement.spans_nodes or not self.agreement.peers)
 
     @property
-    def _rests(self) -> bool:
-        """Whether there is nothing to hear or decide until the next `poke`."""
+    def _is_idle(self) -> bool:
+        """True if there is nothing to read or decide until the next `poke`."""
         config, agreement = self._node.reloader.loaded.hash, self.agreement
         is_behind = any(peer.report.plan != config for peer in agreement.peers)
-        return not (self._is_elsewhere or is_behind or agreement.alarms or self.drift)
+        return not (self._has_remote_ranks or is_behind or agreement.alarms or self.drift)
 
     def poke(self) -> None:
         self._poked.set()
@@ -92,52 +99,52 @@ class Run:
     def observe(self, origin: Origin, tables: Mapping[str, Rows]) -> None:
         if (events := tables.get("events")) is not None:
             for row in events.where("kind", "rule"):
-                self._sound(_reported(events, row, origin))
+                self._handle_alarm(_alarm_from_event(events, row, origin))
         if (fingerprints := tables.get("fingerprints")) is not None:
             self.find_peers()
-            self.drift.add(sheets_of(fingerprints, origin))
+            self.drift.add(group_fingerprints(fingerprints, origin, self._repeats))
             self._judge(self._settings.wait)
 
     async def follow(self) -> None:
-        """Ends a while after the last rank has left, as other nodes may have more to say."""
+        """The main loop. It outlasts the last local rank, as other nodes may still send alarms."""
         while time.monotonic() - self._active < 2 * self._settings.wait:
             self._poked.clear()
-            await asyncio.shield(self.take_turn())
+            await asyncio.shield(self.sync_once())
             with suppress(TimeoutError):
-                async with asyncio.timeout(RESTING_TICK_SECONDS if self._rests else TICK_SECONDS):
+                async with asyncio.timeout(IDLE_TICK_SECONDS if self._is_idle else TICK_SECONDS):
                     await self._poked.wait()
-        await self.take_turn(leaving=True)
+        await self.sync_once(leaving=True)
         await self._board.remove_pages(0)
 
-    async def take_turn(self, *, leaving: bool = False) -> None:
-        async with self._turn:
-            await self._listen(leaving)
+    async def sync_once(self, *, leaving: bool = False) -> None:
+        async with self._sync_lock:
+            await self._read_board(leaving)
             await self._exchange_fingerprints(leaving)
             self.find_peers()
             agreement, config = self.agreement, self._node.reloader.loaded.hash
             agreement.decide_switch(config, self._settings)
             answered = agreement.decide_verdicts(self._settings, leaving=leaving)
             self._wake_if_decided()
-            await self._speak(leaving)
-            for alarm in answered:  # after the note, by which a restarted agent knows of them
+            await self._write_note(leaving)
+            for alarm in answered:  # after the note is written, so that a restart does not repost
                 self._post(alarm)
 
-    async def _listen(self, leaving: bool) -> None:
+    async def _read_board(self, leaving: bool) -> None:
         """Only the leader lists the board at every turn: a listing costs more than a read."""
         self.find_peers()
         agreement, age = self.agreement, time.monotonic() - self._listed
-        if self._is_elsewhere or (agreement.alarms and age == float("inf")):
+        if self._has_remote_ranks or (agreement.alarms and age == float("inf")):
             leads = agreement.leader == self._node.store.node
             if leads or leaving or agreement.gathering or age > self._settings.dead_after / BEATS:
                 if await self._board.read_all():
                     self._listed = time.monotonic()
             else:
                 await self._board.read(agreement.leader)
-        agreement.hear(self._board.notes.values(), self._settings.dead_after)
+        agreement.merge_notes(self._board.notes.values(), self._settings.dead_after)
 
-    async def _speak(self, leaving: bool) -> None:
+    async def _write_note(self, leaving: bool) -> None:
         note, before = self.agreement.note(self._node.reloader.loaded.hash), self._written
-        elsewhere = self._is_elsewhere
+        elsewhere = self._has_remote_ranks
         if not (elsewhere or note.verdicts or before):
             return
         if leaving:
@@ -165,29 +172,32 @@ class Run:
 
     @property
     def _is_judge(self) -> bool:
-        """Not the leader, which changes as soon as a rank ends, with its last steps unjudged."""
+        """Whether this node compares the fingerprints: the live node whose name sorts first does.
+        The leader would not do, since it changes when a rank ends, before its last steps are
+        compared."""
         return all(self._node.store.node < note.node for note in self.agreement.others)
 
-    def _is_own(self, sheet: Sheet) -> bool:
+    def _is_own(self, sheet: RankFingerprints) -> bool:
         return self._node.peers.get(sheet.stamp.origin.stream) is not None
 
     def _judge(self, patience: float) -> None:
         if not self._is_judge:
-            self.drift.shed()
+            self.drift.drop_excess()
             return
         find_rule, verdicts = self._node.reloader.find_rule, self.agreement.verdicts
         for stamp, alarm in self.drift.judge(find_rule, self._world_size, verdicts, patience):
             event = alarm.model_dump(include={"step", "config", "site", "message", "details"})
             event |= {"kind": "rule", "cause": alarm.rule, "seq": stamp.seq}
             self._node.ingest.record(self._name, stamp.origin, event | {"time": stamp.time * 1e9})
-            self._sound(alarm)
+            self._handle_alarm(alarm)
 
-    def _sound(self, alarm: Alarm) -> None:
+    def _handle_alarm(self, alarm: Alarm) -> None:
         if (rule := self._node.reloader.find_rule(alarm.rule, alarm.config)) is None:
             return
         if "log" in rule.then:
             log.warning("%s", self._describe(alarm))
-        if rule.when == "rank_drift" or {"enable", "stop", "webhook"}.intersection(rule.then):
+        needs_verdict = alarm.sharded or {"enable", "stop", "webhook"}.intersection(rule.then)
+        if needs_verdict or rule.when == "rank_drift":
             self.agreement.raise_alarm(alarm)
             self.poke()
 
@@ -195,7 +205,7 @@ class Run:
         rule = self._node.reloader.find_rule(alarm.rule, alarm.config)
         if rule is None or rule.webhook is None:
             return
-        payload = alarm.model_dump(exclude={"started", "details"}) | {
+        payload = alarm.model_dump(exclude={"started", "details", "sharded"}) | {
             "id": digest(json.dumps([self._name, alarm.rule, alarm.step])),
             "run": self._name,
             "when": rule.when,
@@ -216,10 +226,11 @@ class Run:
                 peer.wake()
 
 
-def _reported(events: Rows, row: int, origin: Origin) -> Alarm:
+def _alarm_from_event(events: Rows, row: int, origin: Origin) -> Alarm:
     def text(column: str) -> str:
         return str(events.value(column, row) or "")[:MAX_TEXT_CHARS]
 
+    details = _parse(text("details"))
     return Alarm(
         rule=text("cause"),
         step=max(events.value("step", row) or 0, 0),
@@ -230,6 +241,7 @@ def _reported(events: Rows, row: int, origin: Origin) -> Alarm:
         site=text("site"),
         message=text("message"),
         details=text("details"),
+        sharded=isinstance(details, dict) and details.get("sharded") is True,
     )
 
 

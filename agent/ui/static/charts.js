@@ -1,7 +1,7 @@
 // Curves and histograms, on uPlot.
 import { color, extent } from "./colors.js";
 import { fill, h } from "./dom.js";
-import { NONFINITE, count, number, span } from "./format.js";
+import { NONFINITE, count, numberWithin, span } from "./format.js";
 import { MARKS } from "./marks.js";
 
 const HEIGHT = 180;
@@ -11,7 +11,7 @@ const WHOLE = Array.from({ length: 18 }, (_, power) =>
   [1, 2, 5].map((n) => n * 10 ** power),
 ).flat();
 
-/** What tells the curves of `lines` apart: their colours, and their dashes. */
+/** The legend: the colour and the dash of each of `lines`. */
 export function lineLegend(lines) {
   const key = (line, index) => {
     const style = {
@@ -23,7 +23,10 @@ export function lineLegend(lines) {
   return h("div.legend", lines.map(key));
 }
 
-/** Each of `lines` has a `label`, and `steps`, `values` and `flags` of one length. */
+/**
+ * Each of `lines` has a `label`, and `steps`, `values` and `flags` of one length.
+ * With `lows` too, it is a band from those up to `values`.
+ */
 export function curves(page, title, lines, { marks = [], bucket = 1, scale = "auto" } = {}) {
   const steps = [...new Set(lines.flatMap((line) => line.steps))].sort((a, b) => a - b);
   const places = new Map(steps.map((step, index) => [step, index]));
@@ -32,23 +35,20 @@ export function curves(page, title, lines, { marks = [], bucket = 1, scale = "au
     line.steps.forEach((step, index) => (all[places.get(step)] = list[index]));
     return all;
   };
-  const columns = lines.map((line) =>
-    spread(
-      line,
-      line.values.map((v) => (Number.isFinite(v) ? v : null)),
-    ),
-  );
+  const finite = (list) => list.map((value) => (Number.isFinite(value) ? value : null));
+  const columns = lines.map((line) => spread(line, finite(line.values)));
+  const banded = lines.some((line) => line.lows?.some((low, n) => low !== line.values[n]));
+  const lows = banded ? lines.map((line) => spread(line, finite(line.lows ?? line.values))) : [];
   const flags = lines.map((line) => spread(line, line.flags));
-  const sizes = columns.flat().filter((value) => value !== null);
+  const sizes = [...columns, ...lows].flat().filter((value) => value !== null);
+  const format = numberWithin(...extent(sizes), 100, 6);
   const magnitudes = Float64Array.from(sizes.filter(Boolean), Math.abs).sort();
   const [least, usual, most] = [0, magnitudes.length >> 2, -1].map((n) => magnitudes.at(n) ?? 0);
   const log = most > 0 && (scale === "log" || (scale === "auto" && most > 300 * usual));
   const describe = (index) => {
     const value = (line, n) => {
-      const text = [
-        columns[n][index] != null && number(columns[n][index]),
-        NONFINITE[flags[n][index]],
-      ];
+      const ends = new Set([lows[n]?.[index], columns[n][index]].filter((end) => end != null));
+      const text = [[...ends].map(format).join(" to "), NONFINITE[flags[n][index]]];
       return `${lines.length > 1 ? `${line.label}: ` : ""}${text.filter(Boolean).join(" and ") || "–"}`;
     };
     return `step ${span(steps[index], steps[index] + bucket - 1)} · ${lines.map(value).join(" · ")}`;
@@ -58,6 +58,10 @@ export function curves(page, title, lines, { marks = [], bucket = 1, scale = "au
     dash: DASHES[index % 3].map((length) => length * devicePixelRatio),
     width: 1.5,
     points: { show: steps.length <= 12, size: 5 },
+  }));
+  const bands = lows.map((_, index) => ({
+    series: [1 + index, 1 + lines.length + index],
+    fill: series[index].stroke.replace(")", ", 0.25)"),
   }));
   const worst = steps.map((_, index) => Math.max(...flags.map((line) => line[index] ?? 0)));
   const zoom = ({ select, posToVal }) => {
@@ -70,30 +74,42 @@ export function curves(page, title, lines, { marks = [], bucket = 1, scale = "au
   const y = log
     ? logarithmic(least, usual, extent(sizes))
     : { scale: most ? {} : { range: [0, 1] } };
-  return chart(page, [title, log && h("span.hint", " log")], [steps, ...columns], describe, {
-    series: [{}, ...series],
-    scales: {
-      x: { time: false, range: (_, a, b) => [a - bucket / 2, b + bucket / 2] },
-      y: y.scale,
-    },
-    axes: [
-      axis({ incrs: WHOLE, values: (_, ticks) => ticks }),
-      axis({ size: 56, space: 28, ...y.axis }),
-    ],
-    cursor: {
-      y: false,
-      drag: { x: Boolean(page.view), setScale: false },
-      sync: {
-        key: "steps",
-        filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+  return chart(
+    page,
+    [title, log && h("span.hint", " log")],
+    [steps, ...columns, ...lows],
+    describe,
+    {
+      series: [{}, ...series, ...lows.map((_, index) => ({ ...series[index] }))],
+      bands,
+      scales: {
+        x: { time: false, range: (_, a, b) => [a - bucket / 2, b + bucket / 2] },
+        y: y.scale,
+      },
+      axes: [
+        axis({ incrs: WHOLE, values: (_, ticks) => ticks }),
+        axis({ size: fitLabels, space: 28, ...y.axis }),
+      ],
+      cursor: {
+        y: false,
+        drag: { x: Boolean(page.view), setScale: false },
+        sync: {
+          key: "steps",
+          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+        },
+      },
+      hooks: {
+        drawAxes: [(plot) => annotate(plot, steps, worst, bucket, marks)],
+        setSelect: [zoom],
       },
     },
-    hooks: { drawAxes: [(plot) => annotate(plot, steps, worst, bucket, marks)], setSelect: [zoom] },
-  });
+  );
 }
 
 /** `edges` has one more entry than `counts`. Counts are on a log scale, so that outliers show. */
-export function histogram(page, title, { edges, counts }, label = number) {
+export function histogram(page, title, { edges, counts }, ownLabel) {
+  const label = ownLabel ?? numberWithin(edges[0], edges.at(-1), counts.length, 4);
+  const tick = ownLabel ?? numberWithin(edges[0], edges.at(-1), 8);
   const centres = counts.map((_, index) => index + 0.5);
   const describe = (index) =>
     `${label(edges[index])} to ${label(edges[index + 1])}: ${count(counts[index])}`;
@@ -108,8 +124,8 @@ export function histogram(page, title, { edges, counts }, label = number) {
     axes: [
       axis({
         incrs: [1, 2, 4, 8, 16, 32, 64, 128, 256, 512],
-        space: 70,
-        values: (_, ticks) => ticks.map((n) => label(edges[n], 3)),
+        space: Math.max(70, 30 + 7 * Math.max(...edges.map((edge) => tick(edge).length))),
+        values: (_, ticks) => ticks.map((n) => tick(edges[n])),
       }),
       axis({ size: 56, splits: () => decades(1, top), filter: (_, ticks) => ticks }),
     ],
@@ -146,9 +162,13 @@ function decades(low, high, most = 5) {
   );
 }
 
+function fitLabels(_, labels) {
+  return Math.max(56, ...(labels ?? []).map((label) => 14 + 6.5 * label.length));
+}
+
 function axis(own) {
   const rule = { stroke: color("rule"), width: 1 };
-  const values = (_, ticks) => ticks.map((tick) => number(tick));
+  const values = (_, ticks) => ticks.map(numberWithin(ticks[0], ticks.at(-1), ticks.length, 4));
   return {
     stroke: color("faint"),
     font: FONT,
@@ -206,11 +226,25 @@ function chart(page, title, data, describe, options) {
   });
   const heading = h("h3", title);
   holder.ariaLabel = `Chart of ${heading.textContent}. The arrow keys read its values.`;
-  let plot;
-  const read = ({ cursor: { idx } }) => fill(readout, idx != null && describe(idx));
+  // The readout is remembered by its x, since newer data may give that another index.
+  const key = holder.ariaLabel;
+  const remembered =
+    page.memory[key] == null ? -1 : data[0].findLastIndex((x) => x <= page.memory[key]);
+  let plot, isReady;
+  const read = (index) => {
+    page.memory[key] = data[0][index];
+    fill(readout, index != null && describe(index));
+  };
+  const point = (index) => plot.setCursor({ left: plot.valToPos(data[0][index], "x"), top: 1 });
+  const ready = () => {
+    isReady = true;
+    if (page.memory[key] != null) point(data[0].indexOf(page.memory[key]));
+  };
+  if (remembered >= 0) read(remembered);
   page.whenSized(holder, (width) => {
     const size = { width, height: HEIGHT };
-    const hooks = { ...options.hooks, setCursor: [read] };
+    const setCursor = [({ cursor }) => isReady && read(cursor.idx)];
+    const hooks = { ...options.hooks, setCursor, ready: [ready] };
     if (plot) plot.setSize(size);
     else
       plot = new uPlot(
@@ -226,12 +260,10 @@ function chart(page, title, data, describe, options) {
     const move = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
     if (!move || event.altKey || event.metaKey) return;
     event.preventDefault();
-    const from = plot.cursor.idx ?? page.memory[holder.ariaLabel] ?? -1;
-    const index = (page.memory[holder.ariaLabel] = Math.max(
-      0,
-      Math.min(data[0].length - 1, from + move),
-    ));
-    plot.setCursor({ left: plot.valToPos(data[0][index], "x"), top: 1 });
+    const from = data[0].indexOf(page.memory[key]);
+    const index = Math.max(0, Math.min(data[0].length - 1, from + move));
+    if (isReady) point(index);
+    read(index);
   };
   return h("figure.chart", h("figcaption", heading), holder, readout);
 }

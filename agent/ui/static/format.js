@@ -11,14 +11,25 @@ export const STATISTICS = {
   nonfinite: "share of NaN and inf",
 };
 
-/** By a cell's flag. */
-export const NONFINITE = [null, "inf", "NaN"];
+/** By a cell's flag. Statistics count infinities without their sign. */
+export const NONFINITE = [null, "±inf", "NaN"];
 
+/** Rounded to `digits` significant ones, unless it is a whole number that is short enough. */
 export function number(value, digits = 4) {
   if (!Number.isFinite(value)) return value ?? "–";
-  const size = Math.abs(value);
-  if (size === 0 || (size >= 1e-3 && size < 1e5)) return String(Number(value.toPrecision(digits)));
+  const [size, rounded] = [Math.abs(value), Number(value.toPrecision(digits))];
+  if (Number.isInteger(value) && size < 1e9 && rounded !== value) return String(value);
+  if (size === 0 || (size >= 1e-3 && size < 1e5)) {
+    return String(size >= 10 ** digits ? Math.round(value) : rounded);
+  }
   return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+}
+
+/** A `number` with enough digits to tell apart `parts` even steps from `low` to `high`. */
+export function numberWithin(low, high, parts, least = 3) {
+  const needed = Math.log10((Math.max(-low, high) / (high - low)) * parts) + 1;
+  const digits = Number.isFinite(needed) ? Math.min(17, Math.max(least, Math.ceil(needed))) : least;
+  return (value) => number(value, digits);
 }
 
 export function count(value) {

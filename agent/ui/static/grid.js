@@ -1,9 +1,11 @@
 // A matrix of coloured cells, with a cursor that the pointer and the arrow keys move.
 import { color, ramp } from "./colors.js";
 import { fill, h } from "./dom.js";
-import { NONFINITE, number } from "./format.js";
+import { NONFINITE, numberWithin } from "./format.js";
 
 const WIDEST_CELL = 80;
+const SMALL_CELL = 9;
+const MOST_RINGS = 64;
 const MOVES = {
   ArrowLeft: [0, -1],
   ArrowRight: [0, 1],
@@ -17,8 +19,9 @@ const MOVES = {
 
 /**
  * `spec` has `name`, `values` and `flags` by row, a `scale`, `rowHeight`, `rowLabel(row)`,
- * `columns` (their numbers), `axis`, and `place(row, column)`, which names a cell. It may have
- * `pins` above columns, `open(row, column)` and `zoom(firstColumn, lastColumn)`.
+ * `rows` (their names), `columns` (their numbers), `axis`, and `place(row, column)`, which names a
+ * cell. It may have exact `texts` by row, `pins` above columns, `open(row, column)` and
+ * `zoom(firstColumn, lastColumn)`.
  */
 export function grid(page, spec) {
   const { values, columns, rowHeight } = spec;
@@ -68,6 +71,7 @@ function roundUp(least) {
 }
 
 function legend({ scale, flags, values }) {
+  const format = numberWithin(scale.low, scale.high, 4);
   const stops = scale.stops.map((name) => `var(--${name})`);
   const bar = h("span.ramp", { style: { background: `linear-gradient(to right, ${stops})` } });
   const key = (flag, sign) =>
@@ -76,9 +80,9 @@ function legend({ scale, flags, values }) {
   const ends = h(
     "span",
     scale.note && `${scale.note}: `,
-    number(scale.low, 3),
+    format(scale.low),
     bar,
-    number(scale.high, 3),
+    format(scale.high),
   );
   return h(
     "div.legend",
@@ -93,7 +97,7 @@ function paint(canvas, width, { values, flags, columns, scale, rowHeight }) {
   canvas.width = Math.round(width * ratio);
   canvas.height = Math.round(values.length * rowHeight * ratio);
   const [wide, tall] = [canvas.width / columns.length, canvas.height / values.length];
-  const gap = (size) => (size >= 9 * ratio ? Math.round(ratio) : 0);
+  const gap = (size) => (size >= SMALL_CELL * ratio ? Math.round(ratio) : 0);
   const context = canvas.getContext("2d");
   const shade = ramp(scale.stops);
   const fills = [null, color("inf"), color("nan")];
@@ -120,6 +124,24 @@ function paint(canvas, width, { values, flags, columns, scale, rowHeight }) {
     context.strokeStyle = color(name);
     context.stroke(signs[flag]);
   }
+  if (Math.min(wide, tall) < SMALL_CELL * ratio) ring(context, flags, wide, tall, ratio);
+}
+
+/** A few small cells that are not finite would be missed among thousands, so each gets a ring. */
+function ring(context, flags, wide, tall, ratio) {
+  const bad = flags.flatMap((row, r) => row.flatMap((flag, c) => (flag ? [[r, c]] : [])));
+  if (bad.length > MOST_RINGS) return;
+  const rings = new Path2D();
+  const [across, down] = [wide / 2 + 8 * ratio, tall / 2 + 8 * ratio];
+  for (const [r, c] of bad) {
+    const [x, y] = [(c + 0.5) * wide, (r + 0.5) * tall];
+    rings.moveTo(x + across, y);
+    rings.ellipse(x, y, across, down, 0, 0, 2 * Math.PI);
+  }
+  for (const [name, width] of Object.entries({ card: 5, nan: 2.5 })) {
+    Object.assign(context, { strokeStyle: color(name), lineWidth: width * ratio });
+    context.stroke(rings);
+  }
 }
 
 function sign(path, flag, x, y, reach) {
@@ -133,6 +155,20 @@ function sign(path, flag, x, y, reach) {
 function steer(page, spec, cells, readout) {
   const size = [spec.values.length, spec.columns.length];
   const state = (page.memory[spec.name] ??= { at: null, anchor: null });
+  // Newer data may add sites and pool steps, so the cursor follows names, not indices.
+  if (state.at) {
+    const column = (n) =>
+      Math.max(
+        0,
+        spec.columns.findLastIndex((c) => c <= state.columns[n]),
+      );
+    const moved = (n) => (spec.columns[n] === state.columns[n] ? n : column(n));
+    const row = spec.rows.indexOf(state.rows[state.at[0]]);
+    state.at = [row < 0 ? state.at[0] : row, moved(state.at[1])];
+    if (state.anchor !== null) state.anchor = moved(state.anchor);
+  }
+  Object.assign(state, { rows: spec.rows, columns: spec.columns });
+  const format = numberWithin(spec.scale.low, spec.scale.high, 100, 6);
   const cursor = cells.appendChild(h("div.cursor", { hidden: true }));
   const reach = () => [state.anchor ?? state.at[1], state.at[1]].sort((a, b) => a - b);
 
@@ -147,15 +183,15 @@ function steer(page, spec, cells, readout) {
     cursor.hidden = false;
     const [value, kind] = [spec.values[row][column], NONFINITE[spec.flags[row][column]]];
     const text =
-      value === null ? (kind ?? "no value") : number(value, 6) + (kind ? `, and ${kind}` : "");
-    fill(readout, `${spec.place(row, column)}: `, h("strong", text));
+      value === null ? (kind ?? "no value") : format(value) + (kind ? `, and ${kind}` : "");
+    fill(readout, `${spec.place(row, column)}: `, h("strong", spec.texts?.[row][column] ?? text));
   }
 
   function choose() {
     const [first, last] = reach();
     state.anchor = null;
     if (first < last) spec.zoom?.(first, last);
-    else spec.open?.(...state.at);
+    else if (spec.open) spec.open(...state.at);
   }
 
   function point(event) {
@@ -190,7 +226,9 @@ function steer(page, spec, cells, readout) {
       readout,
       h(
         "span.hint",
-        page.view && spec.open ? "Click to open, drag to zoom." : "Point at a cell to read it.",
+        page.view && spec.open
+          ? `Click to open${spec.zoom ? ", drag to zoom" : ""}.`
+          : "Point at a cell to read it.",
       ),
     );
 }

@@ -1,46 +1,75 @@
 // Shows the view that the URL names, and draws it again when its run has grown.
-import { reset } from "./controls.js";
+import { filterButtons } from "./controls.js";
 import { empty, fill, h } from "./dom.js";
-import { Page, address } from "./page.js";
+import { Page, address, located } from "./page.js";
+import { holdsSelection, patch, released, replace } from "./refresh.js";
 import { VIEWS } from "./views/index.js";
 
 const POLL_MILLISECONDS = 1000;
-/** After a slow answer, wait so many times as long: the cores belong to the training. */
+/** After a slow answer, wait this many times as long, to leave the CPU to the training. */
 const REST = 4;
+
+const STATES = {
+  live: ["span.badge.good", "live", "A rank is attached to a running agent."],
+  finished: ["span.badge", "finished", "Every rank exited or detached of its own accord."],
+  crashed: ["span.badge.bad", "crashed", "A rank ended with an exception."],
+  killed: ["span.badge.bad", "killed", "A rank was ended by a signal."],
+  ended: ["span.badge", "ended", "No rank is attached, and the store does not say how they ended."],
+  lost: ["span.badge.bad", "lost", "Its agent fell silent while a rank was attached."],
+};
 
 const part = Object.fromEntries([...document.querySelectorAll("[id]")].map((e) => [e.id, e]));
 const main = document.querySelector("main");
-let page, timer, requests, shown, dragging;
+let page, hash, timer, requests, shown, usable, runsAtFirst;
+/** How long the server took over the present poll, in milliseconds. */
+let spent;
 
+/** Resolves once the answer can be drawn. Throws if the user has gone elsewhere by then. */
 async function get(name, params) {
+  const [own, began] = [requests, performance.now()];
   const response = await fetch(`api/${name}?${new URLSearchParams(params)}`, {
-    signal: requests.signal,
+    signal: own.signal,
   });
-  return response.json();
+  const answer = await response.json();
+  spent += performance.now() - began;
+  await released();
+  if (location.hash !== hash) own.abort();
+  own.signal.throwIfAborted();
+  return answer;
 }
 
 function navigate() {
-  const [, name, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
+  const { view: name, params } = located();
   const view = Object.hasOwn(VIEWS, name) ? name : "verdict";
-  if (view !== page?.view) scrollTo(0, 0);
+  if (view !== page?.view) {
+    scrollTo(0, 0);
+    usable = null;
+  }
   const previous = page;
-  page = new Page(view, Object.fromEntries(new URLSearchParams(query)));
+  page = new Page(view, params, VIEWS[view].filters?.(params));
   page.onClear(() => previous?.clear());
+  hash = location.hash;
   shown = {};
-  keepingFocus(document.querySelector("nav"), (nav) => {
-    const tab = ([name, { title }]) =>
-      h("a", { href: page.address(name), "aria-current": name === view && "page" }, title);
-    fill(nav, Object.entries(VIEWS).map(tab));
-  });
+  listViews();
   main.ariaBusy = true;
   poll();
+}
+
+/** Writes defaults into the URL, so that a refresh or a link still shows the same run and view. */
+function pin(defaults) {
+  const missing = Object.entries(defaults).filter(([name, value]) => value && !page.params[name]);
+  if (!missing.length) return;
+  Object.assign(page.params, Object.fromEntries(missing));
+  history.replaceState(null, "", address(page.view, page.params));
+  hash = location.hash;
+  listViews();
 }
 
 async function poll() {
   clearTimeout(timer);
   requests?.abort();
   const own = (requests = new AbortController());
-  const began = performance.now();
+  spent = 0;
   try {
     if (!shown.data || (part.live.checked && !document.hidden)) await update();
     part.offline.hidden = true;
@@ -55,38 +84,45 @@ async function poll() {
     );
     part.offline.hidden = false;
   }
-  timer = setTimeout(poll, Math.max(POLL_MILLISECONDS, REST * (performance.now() - began)));
+  timer = setTimeout(poll, Math.max(POLL_MILLISECONDS, REST * spent));
 }
 
 async function update() {
-  const pulse = await get("pulse", { other: shown.data?.other ?? "", ...page.params });
+  const view = VIEWS[page.view];
+  const { run = "", other = "" } = page.params;
+  const pulse = await get("pulse", { run, other: page.view === "compare" ? other : "" });
   if (pulse.error) return show(pulse);
+  pin({ run: pulse.run });
   listRuns(pulse);
-  document.title = [VIEWS[page.view].title, pulse.run, "debug-agent"].filter(Boolean).join(" · ");
-  if (!pulse.run) return show({ waiting: pulse.store });
+  document.title = [view.title, pulse.run, "debug-agent"].filter(Boolean).join(" · ");
+  if (!pulse.runs.length) return show({ waiting: pulse.store });
   const version = JSON.stringify([pulse.version, pulse.runs.length]);
-  if (version === shown.version && !VIEWS[page.view].outsideTheStore) return;
-  const data = await get(page.view, { ...page.params, run: pulse.run });
-  if (shown.data && (dragging || !getSelection().isCollapsed)) return;
-  shown.version = data.error ? null : version;
+  if ((version === shown.version && !view.outsideTheStore) || isFrozen()) return;
+  const data = await get(page.view, { ...page.params, ...view.requestParams });
+  if (isFrozen()) return;
+  shown.version = version;
+  if (!data.error) pin(view.defaults?.(data) ?? {});
   show(data);
 }
 
+/** A redraw would drop the selection before the user could copy it. */
+function isFrozen() {
+  return Boolean(shown.data) && holdsSelection(part.view);
+}
+
+function showPause() {
+  const reason = !part.live.checked ? "Live is off" : isFrozen() && "text is selected";
+  fill(part.paused, reason && `Paused: ${reason}`);
+}
+
 function show(data) {
+  if (data.error || data.waiting) shown.version = null; // ask again, even if the run is the same
   const text = JSON.stringify(data);
   if (text === shown.text) return;
-  const first = !shown.data;
   Object.assign(shown, { data, text });
-  const view = VIEWS[page.view];
-  const usable = !data.error && !data.waiting;
-  // Fields stay while they are in use, and after a mistake, so that it can be corrected.
-  if (data.error && part.controls.dataset.view === page.view) {
-    part.controls.querySelector("button")?.remove();
-    part.controls.append(reset(page) || "");
-  } else if (first || !part.controls.contains(document.activeElement)) {
-    keepingFocus(part.controls, (e) => fill(e, usable && view.controls?.(data, page), reset(page)));
-    part.controls.dataset.view = usable ? page.view : "";
-  }
+  // After a mistake, the fields of the last good answer stay, so that it can be corrected.
+  if (!data.error && !data.waiting) usable = data;
+  patch(part.controls, usable && VIEWS[page.view].controls?.(usable, page), filterButtons(page));
   draw();
   main.ariaBusy = false;
 }
@@ -94,11 +130,18 @@ function show(data) {
 function draw() {
   if (!shown.data) return;
   page.clear();
-  keepingFocus(part.view, (element) => fill(element, content(shown.data)));
+  replace(part.view, content(shown.data));
 }
 
 function content(data) {
-  if (data.error) return h("section.card.problem", { role: "alert" }, data.error);
+  if (data.error) {
+    const afresh = h(
+      "a",
+      { href: address(page.view, { run: page.params.run }) },
+      "Reset this view",
+    );
+    return h("section.card.problem", h("p", { role: "alert" }, data.error), h("p", afresh));
+  }
   if (!data.waiting) return VIEWS[page.view].draw(data, page);
   return empty(
     "No run yet",
@@ -111,31 +154,32 @@ function content(data) {
   );
 }
 
-function listRuns({ runs }) {
-  const names = JSON.stringify([runs.toSorted(), runs[0]]);
-  if (names !== part.run.dataset.names && (document.activeElement !== part.run || !shown.data)) {
-    const latest = h("option", { value: "" }, runs.length ? `latest (${runs[0]})` : "none");
-    fill(
-      part.run,
-      latest,
-      runs.map((name) => h("option", { value: name }, name)),
-    );
-    part.run.dataset.names = names;
-  }
-  part.run.value = page.params.run ?? "";
+function listViews() {
+  const tab = ([name, { title }]) =>
+    h("a", { href: page.address(name), "aria-current": name === page.view && "page" }, title);
+  patch(document.querySelector("nav"), Object.entries(VIEWS).map(tab));
 }
 
-/** Lets `replace` rebuild an element without dropping a keyboard user at the top of the page. */
-function keepingFocus(element, replace) {
-  const stops = () => [
-    ...element.querySelectorAll("a, button, input, select, summary, [tabindex]"),
-  ];
-  const identity = (stop) => stop.ariaLabel ?? (stop.name || stop.textContent);
-  const focused = document.activeElement;
-  const alike = () => stops().filter((stop) => identity(stop) === identity(focused));
-  const index = element.contains(focused) ? alike().indexOf(focused) : -1;
-  replace(element);
-  if (index >= 0) (alike()[index] ?? stops()[0])?.focus({ preventScroll: true });
+function listRuns({ runs, run, state }) {
+  const names = new Set([...runs, run].filter(Boolean));
+  patch(
+    part.run,
+    [...names].map((name) => h("option", { value: name }, name)),
+  );
+  if (part.run.value !== run) part.run.value = run;
+  const [badge, word, title] = STATES[state] ?? [];
+  patch(part.state, badge && h(badge, { title }, word));
+  runsAtFirst ??= new Set(runs);
+  runsAtFirst.add(run);
+  const fresh = runs.filter((name) => !runsAtFirst.has(name)).sort();
+  const offer = (name) => h("a", { href: inRun(name), "data-key": name }, `New run: ${name}`);
+  patch(part.newer, fresh.slice(-3).map(offer));
+}
+
+/** This view's address for another run. Choosing the second run of Compare swaps the two. */
+function inRun(run) {
+  const { params } = page;
+  return page.address(page.view, { run, other: params.other === run ? params.run : params.other });
 }
 
 function applyTheme() {
@@ -146,14 +190,11 @@ function applyTheme() {
 
 part.theme.value = localStorage.getItem("theme") ?? "";
 part.theme.addEventListener("change", applyTheme);
-part.run.addEventListener(
-  "change",
-  () => (location.hash = address(page.view, { run: part.run.value })),
-);
+part.run.addEventListener("change", () => (location.hash = inRun(part.run.value)));
 part.live.addEventListener("change", poll);
+part.live.addEventListener("change", showPause);
+document.addEventListener("selectionchange", showPause);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
-part.view.addEventListener("pointerdown", (event) => (dragging = event.button === 0));
-for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (dragging = false));
 addEventListener("hashchange", navigate);
 applyTheme();
 navigate();

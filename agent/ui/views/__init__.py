@@ -1,14 +1,24 @@
-"""What each view of the page shows, as JSON: a function of a run and of the view's URL.
-Rows are pooled in DuckDB, so that an answer's size does not depend on the run's."""
+"""The data behind each view of the page: a function from a run and a URL's query to JSON. Rows are
+aggregated in DuckDB, so that a response does not grow with the run."""
 
 from collections.abc import Callable
 
 from debug_agent.agent.ui.query import Query
-from debug_agent.agent.ui.runs import Json, Run
-from debug_agent.agent.ui.views import compare, dumps, graphs, health, heatmap, site, verdict
+from debug_agent.agent.ui.runs import CachedRun, Json
+from debug_agent.agent.ui.views import (
+    compare,
+    dumps,
+    graphs,
+    health,
+    heatmap,
+    layers,
+    site,
+    verdict,
+)
 
-VIEWS: dict[str, Callable[[Run, Query], Json]] = {
+VIEWS: dict[str, Callable[[CachedRun, Query], Json]] = {
     "verdict": verdict.verdict,
+    "layers": layers.layers,
     "heatmap": heatmap.heatmap,
     "site": site.site,
     "dumps": dumps.dumps,

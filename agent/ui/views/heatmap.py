@@ -4,29 +4,39 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from debug_agent.agent.ui import statistics
+from debug_agent.agent.ui import patterns, statistics
 from debug_agent.agent.ui.query import Query
-from debug_agent.agent.ui.runs import Json, Run, Series
+from debug_agent.agent.ui.runs import CachedRun, Json, Series
 from debug_agent.agent.ui.views.marks import marks
 
 MOST_SITES = 300
 MOST_COLUMNS = 200
 
 
-def heatmap(run: Run, query: Query, *, most: int = MOST_SITES, bucket: int | None = None) -> Json:
+def heatmap(
+    run: CachedRun,
+    query: Query,
+    *,
+    most: int = MOST_SITES,
+    bucket: int | None = None,
+    always: str | None = None,
+) -> Json:
     """`values` and `flags` have a row for each of `sites`, and a column for each of `steps`.
 
     A column pools `bucket` steps from that one on. Steps that no site recorded get no column.
+    The site `always` is shown whatever the pattern, and however many others there are.
     """
     stat = query.choice("stat", statistics.POOLED)
     tensors = run.tensors()
     tensor = query.get("tensor") or next(iter(tensors), "output")
     known = _in_order(run, tensor)
-    matched = [known[name] for name in query.matching(known)]
-    shown = _most_telling(matched, most)
-    answer: Json = {"stat": stat, "tensor": tensor}
+    wanted = {*query.matching(known), always}
+    matched = [series for name, series in known.items() if name in wanted]
+    shown = _choose_sites(matched, most, always)
+    answer: Json = {"stat": stat, "tensor": tensor} | patterns.offers(list(known), query)
     answer |= {"tensors": tensors, "matched": len(matched), "marks": marks(run, query)}
     answer["restarted"] = any(series.last_attempt for series in run.outline)
+    answer["several_ranks"] = any(series.last_rank for series in shown)
     if not shown:
         return answer | {"sites": [], "steps": [], "values": [], "flags": [], "bucket": 1}
 
@@ -63,8 +73,9 @@ def bucket_for(shown: Sequence[Series], query: Query) -> int:
     return query.bucket(first, max((series.last for series in shown), default=0), MOST_COLUMNS)
 
 
-def _in_order(run: Run, tensor: str) -> dict[str, Series]:
-    """By site. One that was probed later takes its place from the step at which it joined."""
+def _in_order(run: CachedRun, tensor: str) -> dict[str, Series]:
+    """Each site's series, in execution order. If some sites were probed only from a later step, the
+    order comes from that step."""
     known = {series.site: series for series in run.outline if series.tensor == tensor}
     if len(firsts := {series.first for series in known.values()}) < 2:
         return known
@@ -78,10 +89,10 @@ def _in_order(run: Run, tensor: str) -> dict[str, Series]:
     return {name: known[name] for name in names}
 
 
-def _most_telling(matched: list[Series], most: int) -> list[Series]:
-    """If there are too many: those that went non-finite first, and an even sample of the rest."""
-    bad = [series for series in matched if series.first_nonfinite is not None]
-    kept = set(sorted(bad, key=lambda series: series.first_nonfinite or 0)[:most])
+def _choose_sites(matched: list[Series], most: int, always: str | None) -> list[Series]:
+    """Picks at most `most` sites: `always`, the first to go non-finite, then an even sample."""
+    bad = [s for s in matched if s.first_nonfinite is not None or s.site == always]
+    kept = set(sorted(bad, key=lambda s: (s.site != always, s.first_nonfinite or 0))[:most])
     rest = [series for series in matched if series not in kept]
     room = min(most - len(kept), len(rest))
     kept.update(rest[n * len(rest) // room] for n in range(room))

@@ -5,8 +5,9 @@ from collections import defaultdict
 from debug_agent.agent.errors import AgentError
 from debug_agent.agent.ui import statistics
 from debug_agent.agent.ui.query import Query
-from debug_agent.agent.ui.runs import Json, Run
+from debug_agent.agent.ui.runs import CachedRun, Json
 from debug_agent.agent.ui.views.dumps import listing
+from debug_agent.agent.ui.views.histograms import histograms
 from debug_agent.agent.ui.views.marks import marks
 
 MOST_LINES = 8
@@ -17,7 +18,7 @@ _ABOUT = """
 """
 
 
-def site(run: Run, query: Query) -> Json:
+def site(run: CachedRun, query: Query) -> Json:
     """By default, the site of the fault, or else the first."""
     sites = list(dict.fromkeys(series.site for series in run.outline))
     if not sites:
@@ -33,6 +34,7 @@ def site(run: Run, query: Query) -> Json:
         )
     tensor = query.get("tensor")
     tensor = tensor if tensor in tensors else tensors[0]
+    dumps = listing(run, query.but(site=name, match=None), most=10)
     return {
         "site": name,
         "sites": sites,
@@ -40,12 +42,15 @@ def site(run: Run, query: Query) -> Json:
         "tensors": tensors,
         **run.rows(_ABOUT, [name])[0],
         **curves(run, query, name, tensor),
+        "histograms": histograms(run, query, name, tensor),
         "marks": marks(run, query),
-        "dumps": listing(run, query.but(site=name), most=10)["dumps"],
+        "dumps": dumps["dumps"],
+        "total_dumps": dumps["total"],
+        "restarted": any(series.last_attempt for series in run.outline),
     }
 
 
-def curves(run: Run, query: Query, name: str, tensor: str, bucket: int | None = None) -> Json:
+def curves(run: CachedRun, query: Query, name: str, tensor: str, bucket: int | None = None) -> Json:
     """Each of `lines` has `steps`, `flags` and a list for each statistic.
 
     Of many ranks, those that went non-finite first are kept.
@@ -84,8 +89,13 @@ def curves(run: Run, query: Query, name: str, tensor: str, bucket: int | None = 
     return {
         "lines": [line | {"attempt": key[0], "rank": key[1]} for key, line in lines.items()],
         "total": table["total"][0].as_py() if lines else 0,
-        "paths": table["paths"][0].as_py() if lines else [],
+        "paths": table["paths"][0].as_py() if lines else _paths(run, name, tensor),
         "bucket": bucket,
         "sharded": series.sharded,
         "merged": merged,
     }
+
+
+def _paths(run: CachedRun, name: str, tensor: str) -> list[str]:
+    sql = "SELECT DISTINCT path FROM stats WHERE site = ? AND tensor = ? ORDER BY path"
+    return [row["path"] for row in run.rows(sql, [name, tensor])]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from debug_agent import adapters
-from debug_agent.adapters.core.recorder import Recorder
+from debug_agent.adapters.core.model import sites
+from debug_agent.adapters.core.model.slots import Slots
 from debug_agent.adapters.core.session import session
 
 ALL = '[probe.p]\nmatch = "**"\n'
@@ -127,13 +128,14 @@ def test_a_tensor_too_large_for_the_queue_is_counted(watch):
 
 def test_our_own_bug_is_reported_and_not_raised(watch, monkeypatch, caplog):
     monkeypatch.delenv("DEBUG_AGENT_STRICT")
-    monkeypatch.setattr(Recorder, "stats", lambda *_: 1 / 0)
+    monkeypatch.setattr(Slots, "add", lambda *_: 1 / 0)
     watch(ALL, model := torch.nn.Linear(2, 2))
     for _ in range(3):
         model(torch.ones(2)).sum().backward()
     (problem,) = watch.status()["problems"]
     assert "ZeroDivisionError" in problem
     assert caplog.text.count("ZeroDivisionError") == 1
+    assert "incompatible" not in problem and "in __missing__" in caplog.text  # the traceback
 
 
 @pytest.mark.parametrize(
@@ -175,3 +177,35 @@ def test_disabled(watch, monkeypatch):
     with adapters.scope("s"):
         feed(1)
     assert (session.runtime, watch.stats()) == (None, [])
+
+
+@pytest.mark.parametrize("redirection", [">&-", "> /dev/full"])
+def test_a_print_that_fails_spares_the_exit_code_and_the_other_actions(agent, redirection):
+    script = agent.start(ALL + 'actions = ["print", "dump"]').script("""
+        import torch
+        from debug_agent import adapters
+        adapters.attach()
+        for _ in range(3):
+            adapters.inspect(torch.ones(1), "x")
+    """)
+    agent.execute(["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, script])
+    (probe,) = agent.status()["ranks"][0]["probes"]
+    assert (len(agent.rows("FROM dumps")), probe["dropped"]) == (3, 3)
+    assert "standard output" in probe["note"]
+
+
+def test_what_sites_past_the_limit_would_have_stored_is_counted(watch, monkeypatch):
+    monkeypatch.setattr(sites, "MAX_SITES", 4)
+    watch(ALL + 'actions = ["stats", "dump", "trace"]\n[probe.other]\nmatch = "never"')
+    for number in range(5):
+        with adapters.scope(f"batch{number}"):
+            adapters.inspect(torch.ones(1), "x")
+        adapters.step()
+    lost = dict(
+        watch.values("SELECT cause, sum(count) FROM events WHERE kind = 'dropped' GROUP BY 1")
+    )
+    stored = {table: len(watch.rows(f"FROM {table}")) for table in lost}
+    assert stored == {"spans": 4, "stats": 2, "dumps": 2}
+    assert lost == {"spans": 6, "stats": 3, "dumps": 3}
+    assert "too many sites" in watch.probe("p")["note"]
+    assert watch.probe("other")["dropped"] == 0

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from debug_agent.adapters.core.identity import Launch, Placement
+from debug_agent.adapters.core.model.identity import IdentityResolver, Placement
 
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
 SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}
@@ -12,7 +12,7 @@ SLURM = {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}
 def identify(monkeypatch):
     def identify(environment, placement=None, rank=None):
         monkeypatch.setattr(os, "environ", environment)
-        launch = Launch(None, rank, identify.problems.append)
+        launch = IdentityResolver(None, rank, identify.problems.append)
         launch.update(placement)
         monkeypatch.undo()
         return launch.identity

@@ -1,6 +1,9 @@
-"""Fails when a private JAX API that the adapter relies on has moved."""
+"""Fails when a private JAX API that the adapter relies on has moved; a program would not."""
 
+import ast
 import inspect
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 import jax
 import numpy as np
@@ -9,7 +12,8 @@ from flax.core import axes_scan
 from jax.interpreters import partial_eval
 
 from debug_agent import adapters
-from debug_agent.adapters.jax import compat, jaxprs
+from debug_agent.adapters.core.session import session
+from debug_agent.adapters.jax import compat, instrument, jaxprs
 
 
 @pytest.mark.parametrize(
@@ -19,7 +23,7 @@ from debug_agent.adapters.jax import compat, jaxprs
         (
             compat.LOWER,
             "closed_jaxpr api_name fun_name in_shardings out_shardings in_layouts out_layouts "
-            "donated_invars keep_unused",
+            "donated_invars",
         ),
     ],
 )
@@ -66,3 +70,88 @@ def test_the_state_of_tracing_and_of_the_distributed_runtime():
         function(1.0)
     assert states == [(True, False), (False, False), (False, True)]
     assert compat.process() is None
+
+
+def private_symbols():
+    """Each `module.name` in compat.py whose module is private, read from the source."""
+    found = {(m.__name__.rpartition(".")[2], n) for m, n in (compat.TRACE, compat.LOWER)}
+    for node in ast.walk(ast.parse(inspect.getsource(compat))):
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+            module = getattr(compat, node.value.id, None)
+            if isinstance(module, ModuleType) and module.__name__.startswith(PRIVATE):
+                found.add((node.value.id, node.attr))
+    return sorted(found | {("pjit", compat.FAST_PATH[1])})
+
+
+PRIVATE = ("jax._src", "jaxlib.", "flax.core")
+
+
+def changes():
+    """Stand-ins for a private module as only compat.py sees it, since JAX needs the real one."""
+    for module, name in private_symbols():
+        members = dict(vars(getattr(compat, module)))
+        old = members.pop(name)
+        yield module, name, SimpleNamespace(**members)
+        if inspect.isfunction(old):
+            yield module, name, SimpleNamespace(**members, **{name: lambda *, renamed: None})
+
+
+@jax.jit
+@instrument
+def halve(w):
+    with adapters.scope("update"):
+        return adapters.inspect(w / 2, "w")
+
+
+def train(x):
+    return np.asarray(halve(halve(x))).tolist()
+
+
+def test_only_compat_imports_private_modules():
+    for path in set(Path(compat.__file__).parent.glob("*.py")) - {Path(compat.__file__)}:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        names = [a.name for n in nodes if isinstance(n, ast.Import) for a in n.names]
+        imports = [n for n in nodes if isinstance(n, ast.ImportFrom)]
+        names += [f"{n.module}.{a.name}" for n in imports for a in n.names]
+        names += [n.value for n in nodes if isinstance(n, ast.Constant) and type(n.value) is str]
+        assert not [name for name in names if name.startswith(PRIVATE)], path
+
+
+def test_a_program_trains_with_any_private_symbol_removed_or_changed(watch, monkeypatch):
+    monkeypatch.delenv("DEBUG_AGENT_STRICT")
+    watch('[probe.p]\nmatch = "**"')
+    adapters.detach()
+    assert len(private_symbols()) > 40
+    for module, name, stand_in in changes():
+        with monkeypatch.context() as patch:
+            patch.setattr(compat, module, stand_in)
+            adapters.attach()
+            assert train(np.float32([4, 8])) == [1, 2], name
+            state = session.runtime.frameworks.describe()["jax"]
+            assert "incompatible" in state, name
+            assert f"{module}.{name}" in state
+            adapters.detach()
+
+
+def test_a_program_trains_when_a_change_slips_past_the_first_check(watch, monkeypatch):
+    """Each module loses all its names, after the adapter has started."""
+    monkeypatch.delenv("DEBUG_AGENT_STRICT")
+    noticed = set()
+    for module in sorted({module for module, _ in private_symbols()}):
+        launches = module in ("pxla", "tree_util")  # these also serve the hidden output
+        monkeypatch.setenv("DEBUG_AGENT_PORTABLE", str(int(launches)))
+        watch('[probe.p]\nmatch = "**"')
+        with monkeypatch.context() as patch:
+            patch.setattr(compat, module, SimpleNamespace())
+            assert train(np.float32([4, 8])) == [1, 2], module
+        if session.runtime.guard.problems:
+            assert "incompatible" in session.runtime.frameworks.describe()["jax"], module
+            noticed.add(module)
+    assert noticed >= {"core", "mesh", "mlir", "partial_eval", "pxla", "tree_util"}
+
+
+def test_status_says_so_when_flax_scans_in_another_way(watch, monkeypatch):
+    monkeypatch.delattr(axes_scan, "pe")
+    watch()
+    assert train(np.float32([4, 8])) == [1, 2]
+    assert "incompatible" in watch.status()["frameworks"]["jax"]

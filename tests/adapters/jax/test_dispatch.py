@@ -1,4 +1,4 @@
-"""Steps, gates and fallbacks, as launches come and go."""
+"""StepCounter, gates and fallbacks, as launches come and go."""
 
 import sys
 

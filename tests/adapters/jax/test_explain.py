@@ -1,8 +1,12 @@
 import sys
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
+from debug_agent import adapters
 from debug_agent.adapters.jax import instrument
 
 EXPLAIN = "[explain]\ncompilations = true"
@@ -71,3 +75,28 @@ def test_an_edit_mid_run_still_knows_the_earlier_calls(watch):
     step(X, 2.0)
     step(X[:1], 2.0)
     assert [event["cause"] for event in events(watch)] == ["shape"]
+
+
+def test_a_healthy_flax_start_explains_only_the_programs_own_function(watch, capsys):
+    watch(EXPLAIN)
+    model = nn.Sequential([nn.Dense(3), nn.relu, nn.Dense(1)])
+    weights = model.init(jax.random.key(0), X)
+    optax.adam(0.1).init(weights)
+    step = jax.jit(instrument(jax.grad(lambda w: model.apply(w, X).sum())))
+    for _ in range(3):
+        step(weights)
+    (event,) = events(watch)
+    assert (event["cause"], event["frames"].split(":")[0]) == ("first call", __file__)
+    assert capsys.readouterr().out.count("compilation: ") == 1
+
+
+def test_operations_outside_jit_are_explained_once_for_the_users_line(watch, capsys):
+    watch(EXPLAIN)
+    for size in range(1, 5):
+        jnp.tanh(jnp.ones(size))
+        adapters.step()
+    here = f"{__file__}:{sys._getframe().f_lineno - 2} in "
+    found = events(watch)
+    assert {(e["cause"], e["frames"].startswith(here)) for e in found} == {("outside jit", True)}
+    assert sum(event["count"] for event in found) >= 3
+    assert capsys.readouterr().out.count("compilation: ") == 1

@@ -1,10 +1,12 @@
 """Whole programs, each in a process of its own."""
 
+import json
 import re
 import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.harness import PATIENCE, ROOT, free_port
 from tests.reference import assert_statistics
@@ -77,7 +79,14 @@ def test_run_instruments_an_unchanged_program(agent):
     np.testing.assert_allclose([row["l2"] ** 2 / 2 for row in rows[2::3]], losses, rtol=1e-5)
 
 
-def test_an_executable_from_the_persistent_cache_reports_under_the_new_names(agent):
+@pytest.mark.parametrize(
+    ("config", "portable"),
+    [(DUMPS, 0), ('[probe.all]\nmatch = "**"', 1)],
+    ids=["native", "portable"],
+)
+def test_an_executable_from_the_persistent_cache_reports_under_the_new_names(
+    agent, config, portable
+):
     source = """
         import sys, jax, numpy as np
         from debug_agent import adapters
@@ -89,8 +98,85 @@ def test_an_executable_from_the_persistent_cache_reports_under_the_new_names(age
         x = jax.device_put(np.arange(4.0), sharding)
         jax.jit(lambda x: adapters.inspect(2 * x, sys.argv[1]))(x)
     """
-    agent.start(DUMPS)
+    agent.env["DEBUG_AGENT_PORTABLE"] = portable
+    agent.start(config)
     assert "cache_hits" not in agent.python(source, "old").stdout
     assert "cache_hits" in agent.python(source, "new").stdout
     rows = agent.values('SELECT site, shard."offset"[1], max FROM stats ORDER BY max', run="new")
     assert rows == [("new", i, 2 * i) for i in range(4)]
+
+
+PLANS = [
+    "",
+    '[probe.first]\nmatch = "up"\nranks = "0"\nactions = ["stats", "dump"]\nlimit = 1',
+    '[probe.eager]\nmatch = "eager"\nranks = "1"\n'
+    '[probe.ops]\nmatch = "up"\nop = "mul"\nenabled = false\n'
+    '[rule.big]\nmatch = "down"\nwhen = "threshold"\nabove = 100\n'
+    'then = ["dump", "enable"]\nenable = "ops"',
+    '[probe.last]\nmatch = "up"\nranks = "1"',
+]
+
+
+def test_all_hosts_compile_the_same_programs_through_edits_and_firings(agent):
+    """Only rank 0's shard is large enough for the rule."""
+    script = agent.script("""
+        import hashlib, json, sys, jax, numpy as np
+        from debug_agent import adapters
+        from debug_agent.adapters.core.session import session
+        from debug_agent.adapters.jax import instrument
+        jax.distributed.initialize(
+            sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1]
+        )
+        adapters.attach()
+        compiled, steps = [], session.runtime.steps
+        jax.monitoring.register_event_duration_secs_listener(
+            lambda event, _, fun_name="": "backend_compile" in event and compiled.append(fun_name)
+        )
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), ["a"]), jax.P("a"))
+        x = jax.make_array_from_callback((2,), sharding, np.float32([1000, 1]).__getitem__)
+
+        @jax.jit
+        @instrument
+        def train(x):
+            with jax.named_scope("up"):
+                x = 2 * x
+            with jax.named_scope("down"):
+                return x - 1
+
+        def step():
+            adapters.inspect(train(x), "eager")
+            text = hashlib.sha256(train.lower(x).as_text().encode()).hexdigest()
+            adapters.flush()
+            adapters.step()
+            return text
+
+        for plan in map(str.strip, sys.stdin):
+            while steps.plan.hash != plan:
+                step()
+            print(json.dumps([sorted({step() for _ in range(4)}), compiled]), flush=True)
+    """)
+    unarmed = "[compile]\narm = []\n"
+    agent.start(unarmed)
+    address = f"127.0.0.1:{free_port()}"
+    env = {"JAX_NUM_CPU_DEVICES": 1, "DEBUG_AGENT_PORTABLE": 1}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    ranks = [agent.spawn([sys.executable, script, address, rank], env, **pipes) for rank in "01"]
+    texts = []
+    for plan in PLANS:
+        wanted = agent.edit(unarmed + plan)
+        for rank in ranks:
+            print(wanted, file=rank.stdin, flush=True)
+        first, second = (json.loads(next(x for x in r.stdout if x[:2] == "[[")) for r in ranks)
+        assert first == second
+        texts += first[0]
+    assert len(texts) == len(set(texts)) == len(PLANS)
+    for rank in ranks:
+        rank.stdin.close()
+    assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]
+    dumps = agent.values("SELECT rank, site, step FROM dumps")
+    of_rank = [{(site, step) for rank, site, step in dumps if rank == n} for n in (0, 1)]
+    assert {site for site, _ in of_rank[0]} == {"down", "up"}
+    # Both ranks dump the rule's site again at an agreed step, unless the last edit comes first.
+    assert of_rank[1] < {(site, step) for site, step in of_rank[0] if site == "down"}
+    measured = set(agent.values("SELECT rank, site FROM stats"))
+    assert measured >= {(0, "up:mul#0"), (1, "eager"), (1, "up")}

@@ -9,8 +9,9 @@ from hypothesis.extra import numpy as arrays
 
 from debug_agent.adapters.native import DTYPES, _kernel, summarize, summarize_array
 from debug_agent.protos.dtypes import numpy_dtype
+from debug_agent.protos.histogram import Histogram
 from debug_agent.protos.summary import Summary
-from tests.reference import assert_statistics, checksum
+from tests.reference import assert_histogram, assert_statistics, checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -28,6 +29,9 @@ def check(array, threads=1):
     assert_statistics(row, array)
     assert f"{summary.checksum:08x}" == checksum(array)
     assert summarize_array(array, False, threads)[:72] == summary.pack()[:72]
+    counted = summarize_array(array, True, threads, histogram=True)
+    assert counted[:76] == summary.pack()[:76]
+    assert_histogram(vars(Histogram.unpack(counted, array.dtype.name)), array)
 
 
 @pytest.mark.parametrize("name", DTYPES)
@@ -59,6 +63,25 @@ def test_hard_distributions(name, shape):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
 def test_a_spread_of_one_at_a_mean_of_a_million(dtype):
     check(np.random.default_rng(0).normal(1e6, 1, 300_000).astype(dtype))
+
+
+@pytest.mark.parametrize("name", [name for name in DTYPES if "float" in name])
+@pytest.mark.parametrize("spread", [0, 1, 6, 30, 100])
+def test_finite_floats_over_few_or_many_powers_of_two(name, spread):
+    """Whole exponents put a third of the values on the edges of bins."""
+    chance, limits = np.random.default_rng(spread), ml_dtypes.finfo(numpy_dtype(name))
+    for centre in (0, max(limits.minexp, -140), min(limits.maxexp, 140)):
+        powers = np.exp2(np.round(chance.normal(centre, spread, 9_000 + 32 * spread)))
+        values = powers * chance.choice([0, -0.0, 1, -1, 1.25, -1.75], len(powers))
+        array = values.astype(numpy_dtype(name))
+        array = array[np.isfinite(array)]
+        counted = summarize_array(array, histogram=True)
+        assert_histogram(vars(Histogram.unpack(counted, name)), array)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.int64, np.uint32])
+def test_integers_in_and_out_of_the_histograms_range(dtype):
+    check(np.random.default_rng(0).integers(-3, 520, 5_000).astype(dtype))
 
 
 def test_the_largest_doubles():

@@ -15,10 +15,10 @@ from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+from debug_agent.adapters.core.base.patches import Patches
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.compiled import compat as dynamo
 from debug_agent.adapters.torch.compiled import ops
-from debug_agent.adapters.torch.compiled.patches import Patches
 
 
 @pytest.fixture
@@ -304,6 +304,29 @@ def test_graph_breaks(spy):
     ((reason, stack),) = breaks
     assert "print" in reason
     assert stack[-1].lineno == function.__code__.co_firstlineno + 1
+
+
+def test_the_function_that_clipping_calls_before_it_writes(spy):
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad = torch.ones(1)
+    seen = spy(compat.gradient_grouper(), lambda x: (compat.is_about_to_clip(), x[0][0].item()))
+    nn.utils.clip_grad.clip_grad_norm_(weight, 0)  # torch_xla replaces the shorter name
+    nn.utils.clip_grad_value_(weight, 1)
+    assert seen == [(False, 1), (True, 1), (True, 0)]
+
+
+@pytest.mark.parametrize(
+    ("op", "names"),
+    [
+        (compat.FLASH_ATTENTION, {"is_causal", "scale"}),
+        ("aten._scaled_dot_product_efficient_attention", {"is_causal", "scale", "attn_bias"}),
+        ("aten._scaled_dot_product_cudnn_attention", {"is_causal", "scale", "attn_bias"}),
+        (compat.FUSED_MULTIHEAD, {"num_head", "qkv_weight", "qkv_bias", "mask", "mask_type"}),
+    ],
+)
+def test_the_arguments_of_fused_attention(op, names):
+    overload = getattr(torch.ops.aten, op.removeprefix("aten.")).default
+    assert compat.named_arguments(overload, range(99), {}).keys() >= {"query", "key", *names}
 
 
 def test_settings():

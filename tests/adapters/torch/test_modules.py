@@ -318,3 +318,13 @@ def test_function_transforms(watch):
     watch(probe("0"), model)
     assert torch.equal(per_sample(x), expected)
     assert [(r["tensor"], r["numel"]) for r in watch.stats()] == [("output", 40), ("grad", 40)]
+
+
+@pytest.mark.parametrize("is_leaf", [True, False])
+def test_a_tensor_that_passes_a_site_in_each_micro_batch_has_one_gradient_each(watch, is_leaf):
+    weight = nn.Parameter(torch.ones(3))
+    passed = weight if is_leaf else weight * 1
+    watch(probe("**", ["grad"], ["stats"]) + '\n[step]\nsource = "user"', model := nn.Dropout(0.0))
+    for scale in (1, 2, 3, 4):
+        (model(passed) * scale).sum().backward(retain_graph=True)
+    assert [(row["call"], row["mean"]) for row in watch.stats()] == [(0, 1), (1, 2), (2, 3), (3, 4)]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from debug_agent import adapters
-from debug_agent.adapters.core import clock
+from debug_agent.adapters.core.model import clock
 
 ROOT = '[probe.p]\nmatch = "<root>"\n'
 
@@ -40,7 +40,9 @@ def test_the_first_optimizer_with_accumulation(watch):
     watch(ROOT, model := nn.Linear(2, 1))
     train(model, 2, optimizers=2)
     assert visits(watch) == ([(0, 0), (0, 1), (1, 0), (1, 1)], "optimizer")
-    assert watch.values("SELECT DISTINCT key, number FROM notes ORDER BY 2") == [
+    assert watch.values(
+        "SELECT DISTINCT key, number FROM notes WHERE key != 'loss' ORDER BY 2"
+    ) == [
         ("lr", 0.5),
         ("lr.1.0", 1.5),
     ]

@@ -356,3 +356,29 @@ def test_it_agrees_with_torch_xlas_own_report_under_run(agent):
     assert Counter(expected) == Counter(e["cause"] for e in ours for _ in range(e["count"]))
     assert len(set(expected)) == 4
     assert {theirs[0][1], theirs[-1][1]} <= {event["graph"] for event in ours}
+
+
+def test_a_changed_input_is_blamed_on_the_users_line_and_printed_once(watch, capsys):
+    watch(EXPLAIN, model := mlp(13).to("xla"))
+    for step in range(6):
+        batch, made = torch.ones(2 + step, 4).to("xla"), here()
+        _kept = model(batch).sum()
+        torch_xla.sync()
+    _, *later = events(watch, "compilation")
+    assert len(later) == 5
+    for rows, event in enumerate(later, 3):
+        assert f"is now input f32[{rows},4], at {made}\n" in event["message"]
+    printed = capsys.readouterr().out
+    assert re.findall(r"\] (\w+): sync", printed) == ["compilation", "execution", "compilation"]
+    assert printed.count("is now input") == 1
+
+
+def test_an_input_that_a_probe_touches_first_is_blamed_where_the_user_needs_it(watch):
+    batches = [torch.ones(2 + step, 4).to("xla") for step in range(2)]
+    watch(EXPLAIN + '[probe.p]\nmatch = "0"\ntensors = ["input"]', model := mlp(14).to("xla"))
+    for batch in batches:
+        _kept, used = model(batch).sum(), here()
+        torch_xla.sync()
+    message = events(watch, "compilation")[1]["message"]
+    assert f"is now input f32[3,4], at {used}\n" in message
+    assert adapters.__path__[0] not in message.replace(__file__, "")

@@ -34,10 +34,10 @@ PROGRAM = """
             return self.down(x).sin()  # down
 
     def edit(text):
-        before = session.runtime.offered.hash
+        before = session.runtime.steps.offered.hash
         pathlib.Path("draft").write_text(text + "\\n[store]\\n")
         pathlib.Path("draft").replace("probes.toml")
-        wait_for(lambda: session.runtime.offered.hash != before)
+        wait_for(lambda: session.runtime.steps.offered.hash != before)
 
     model = Net().to("xla")
     adapters.attach(model, required=True)

@@ -12,7 +12,7 @@ from torch_xla.debug import metrics
 
 from debug_agent import adapters
 from tests.adapters.torch_xla.lazy_programs import counted, mlp
-from tests.reference import assert_statistics, checksum
+from tests.reference import assert_histogram, assert_statistics, checksum
 
 PROBE = '[probe.p]\nmatch = "**"\nactions = ["stats", "dump"]\ntensors = ["output", "grad"]'
 
@@ -35,6 +35,17 @@ def train(model, steps):
             (metrics.metric_data("ExecuteTime")[0], metrics.counter_value("UncachedCompile") or 0)
         )
     return counts
+
+
+def test_histograms_of_floats_and_integers(watch):
+    watch('[probe.p]\nmatch = "x"\nactions = ["histogram"]')
+    values = torch.tensor([0, 1, -1, 1.5, -4, 1e-30, 1e300, torch.nan, torch.inf], dtype=float)
+    tensors = [values, values.float().view(3, 3), torch.arange(-2, 515), torch.tensor(True)]
+    for tensor in tensors:
+        adapters.inspect(tensor.to("xla"), "x")
+    torch_xla.sync(wait=True)
+    for row, tensor in zip(watch.rows("FROM histograms ORDER BY seq"), tensors, strict=True):
+        assert_histogram(row, tensor.numpy())
 
 
 def test_probes_add_no_execution_and_an_edit_costs_one_compile(watch):
@@ -65,6 +76,20 @@ def test_results_match_eager_pytorch(watch):
     for row, dump, expected in zip(rows, dumps, [hidden, hidden.grad], strict=True):
         np.testing.assert_allclose(dump["value"], expected.detach(), atol=1e-6)
         assert_statistics(row, dump["value"])
+
+
+def test_unclipped_grad_and_peaks_add_no_execution_and_status_says_attention_is_unseen(watch):
+    eager, x = mlp().double(), torch.ones(3, 4, dtype=torch.float64)
+    eager(x).square().mean().backward()
+    model = mlp().to("xla")
+    model.load_state_dict(eager.state_dict())
+    kinds = '"unclipped_grad", "unit_peaks", "attention_logits"'
+    watch(PROBE.replace('"output", "grad"', kinds), model)
+    assert [executions for executions, _ in train(model, 2)] == [1, 1]
+    peaks, gradient = watch.dumps("site = '0' AND step = 0 AND path != 'bias'")
+    np.testing.assert_allclose(peaks["value"], eager[0](x).detach().abs().amax(0), atol=1e-6)
+    np.testing.assert_allclose(gradient["value"], eager[0].weight.grad, atol=1e-6)
+    assert watch.probe("p")["note"] == "attention_logits is not measured on torch_xla"
 
 
 def test_every_dtype_and_shape_is_measured_in_the_graph(watch):
@@ -294,3 +319,9 @@ def test_tensors_that_are_never_synced_are_counted_as_dropped(watch):
     assert metrics.metric_data("ExecuteTime") is None
     dropped = watch.values("SELECT cause, count FROM events WHERE kind = 'dropped' ORDER BY 1")
     assert dropped == [("dumps", 1), ("stats", 1)]
+
+
+def test_status_warns_of_a_graph_that_measures_many_tensors(watch):
+    watch('[probe.p]\nmatch = "x"')
+    adapters.inspect([torch.ones(2).to("xla") * 2] * 160, "x")
+    assert "may take minutes to compile" in str(watch.status()["problems"])

@@ -6,20 +6,24 @@ import re
 import numpy as np
 import pytest
 
+from debug_agent.adapters.core.record import portable
 from debug_agent.adapters.torch_xla.spmd import tiling
-from tests.harness import Agent
-from tests.reference import assert_statistics, checksum
+from tests.harness import ROOT, Agent
+from tests.reference import assert_histogram, assert_statistics, checksum
 
 CONFIG = """
     [probe.p]
     match = "**"
     actions = ["checksum", "dump"]
+    [probe.counted]
+    match = ["tiled", "replicas", "derived"]
+    actions = ["histogram"]
     [explain]
     executions = true
 """
 
 PROGRAM = """
-    import json, numpy as np, torch, torch_xla
+    import json, os, numpy as np, torch, torch_xla
     from torch_xla import runtime
     from torch_xla.debug import metrics
     from torch_xla.distributed import spmd
@@ -46,7 +50,21 @@ PROGRAM = """
     adapters.attach(run="reads", required=True)
     (sharded(("a", "b")).global_tensor + 1).cpu()
     counts.append(metrics.metric_data("ExecuteReplicatedTime")[0] - counts[0])
-    print(json.dumps(counts))
+    adapters.detach()
+
+    from debug_agent.adapters.core.session import session
+    from tests.adapters.torch_xla.lazy_programs import FOR_SHARDS, changed
+    del os.environ["DEBUG_AGENT_STRICT"]
+    drifted = {}
+    for name in FOR_SHARDS:
+        with changed(name):
+            adapters.attach(run="changed", required=True)
+        result = adapters.inspect(sharded(("b", "a")).global_tensor, "tiled") + 1
+        torch_xla.sync()
+        adapters.flush(180)
+        drifted[name] = result.cpu().tolist(), session.runtime.frameworks.describe()["torch_xla"]
+        adapters.detach()
+    print(json.dumps([counts, drifted]))
 """
 WHOLE = np.arange(48, dtype=np.float32).reshape(8, 6)
 
@@ -56,7 +74,8 @@ def run(tmp_path_factory):
     agent = Agent(tmp_path_factory.mktemp("spmd")).start(CONFIG)
     try:
         env = {"CPU_NUM_DEVICES": 4, "XLA_FLAGS": f"--xla_dump_to={agent.directory}/hlo"}
-        agent.counts = json.loads(agent.python(PROGRAM, env=env).stdout.splitlines()[-1])
+        printed = agent.python(PROGRAM, env=env | {"PYTHONPATH": ROOT}).stdout
+        agent.counts, agent.drifted = json.loads(printed.splitlines()[-1])
         yield agent
     finally:
         agent.close()
@@ -71,7 +90,8 @@ def test_b8_nothing_is_gathered_and_annotated_tensors_need_no_collective(run):
     assert run.counts[0] == 2
     assert collectives[0] == []
     assert {name for _, name in collectives[1]} == {"all-reduce"}
-    assert not any(re.search(r"\[\d", shape) for shape, _ in collectives[1])
+    sizes = {size for shape, _ in collectives[1] for size in re.findall(r"\[(\d.*?)]", shape)}
+    assert sizes == {str(portable.CELLS)}  # scalars, and the counts of one histogram
 
 
 @pytest.mark.parametrize(("site", "tiles"), [("tiled", 4), ("replicas", 2)])
@@ -98,6 +118,12 @@ def test_any_other_has_one_row(run, site, expected):
     np.testing.assert_array_equal(run.store().load(dump), expected)
 
 
+@pytest.mark.parametrize(("site", "factor"), [("tiled", 1), ("replicas", 1), ("derived", 2)])
+def test_histograms_merge_to_that_of_the_whole(run, site, factor):
+    (row,) = run.rows("FROM merged_histograms WHERE site = ?", site)
+    assert_histogram(row, WHOLE * factor)
+
+
 def test_the_gather_behind_the_programs_own_read_is_explained(run):
     found = run.values("SELECT cause, count FROM events WHERE kind = 'execution'", run="reads")
     assert sorted(found) == [("early tensor access", 1), ("sharded tensor read", 1)]
@@ -112,3 +138,10 @@ def test_a_host_takes_the_tiles_of_its_own_devices(sharding):
         ("TPU:2", (0, 3)),
         ("TPU:3", (4, 3)),
     ]
+
+
+def test_a_private_function_for_shards_that_has_changed_does_no_harm(run):
+    assert len(run.drifted) == 4
+    for name, (result, state) in run.drifted.items():
+        assert result == (WHOLE + 1).tolist()
+        assert f"incompatible: {name} has changed" in state

@@ -6,7 +6,7 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from debug_agent import adapters
-from debug_agent.adapters.trainers import compat
+from debug_agent.adapters.trainers import compat, huggingface
 from tests.adapters.trainers.programs import (
     HEAD,
     HUGGING_FACE,
@@ -147,3 +147,21 @@ def test_importing_transformers_loads_no_trainer(agent):
     printed = agent.run(sys.executable, "-c", code).stdout
     assert "transformers" not in printed
     assert "debug_agent" not in printed
+
+
+@pytest.mark.parametrize("change", ["removed", "another type", "the search fails"])
+def test_training_goes_on_when_a_private_api_has_changed(watch, monkeypatch, change):
+    def changed():
+        if change == "removed":
+            from transformers.trainer import DEFAULT_CALLBACKS_GONE  # noqa: F401
+        return tuple(defaults) if change == "another type" else defaults
+
+    (bare, _), defaults = make(output_dir="bare"), compat.default_callbacks()
+    before, loss = list(defaults), bare.train().training_loss
+    monkeypatch.delenv("DEBUG_AGENT_STRICT")
+    monkeypatch.setattr(compat, "default_callbacks", changed)
+    monkeypatch.setattr(huggingface, "instances", lambda cls: cls.gone)
+    watch(HEAD)
+    assert make(output_dir="watched")[0].train().training_loss == loss
+    assert watch.status()["frameworks"]["transformers.trainer"].startswith("incompatible")
+    assert defaults == before

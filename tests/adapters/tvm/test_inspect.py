@@ -261,3 +261,9 @@ def test_a_packed_dtype_has_a_row_with_its_shape_alone(watch):
     adapters.inspect(tvm.runtime.empty((4,), "float32x4"), "vectors")
     assert watch.values("SELECT dtype, shape, mean FROM stats") == [("float32x4", [4], None)]
     assert "not a dense array" in watch.probe("all")["note"]
+
+
+def test_status_says_which_tensors_tvm_lacks(watch):
+    watch('[probe.p]\nmatch = "**"\ntensors = ["output", "unit_peaks"]')
+    adapters.inspect(tvm.runtime.tensor(X), "x")
+    assert "no unit_peaks" in watch.status()["frameworks"]["tvm"]

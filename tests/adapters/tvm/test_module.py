@@ -1,5 +1,7 @@
 """`instrument_module`, on plain IRModules and on those from torch.export."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -289,3 +291,19 @@ def test_graph_sections_list_what_is_exported_and_what_is_compiled(watch):
     assert "%relu = relax.nn.relu(%matmul)" in exported["listing"]
     assert "= fused_matmul_relu(%x, " in compiled["listing"]
     assert exported["graph"] != compiled["graph"]
+
+
+def test_a_step_that_another_thread_ends_loses_no_output(watch):
+    def end_the_step_elsewhere(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(adapters.step).result()
+        return x
+
+    tvm.register_global_func("tests.interleave", end_the_step_elsewhere, override=True)
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType([3, 4], "float32"))
+    with builder.function("main", [x]):
+        call = relax.call_pure_packed("tests.interleave", x, ty_args=x.ty)
+        builder.emit_func_output(builder.emit(relax.op.negative(builder.emit(call, "same"))))
+    watch('[probe.p]\nmatch = "main.same"\ntensors = ["input", "output"]')
+    machine(instrument_module(builder.get()))["main"](*tensors(X))
+    assert watch.values("SELECT tensor FROM stats ORDER BY seq") == ["input", "output"]

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tvm import relax
 from tvm.relax.frontend import nn
 
 from debug_agent import adapters
-from debug_agent.adapters.tvm import instrument_vm, kernels
+from debug_agent.adapters.tvm import instrument_vm, kernels, machines
 from tests import reference
 from tests.adapters.tvm import building
 from tests.adapters.tvm.building import (
@@ -43,6 +44,15 @@ def vm(executable):
     return relax.VirtualMachine(executable, tvm.cpu())
 
 
+def test_a_histogram_is_that_of_the_dump(watch, vm):
+    watch(RELU.replace('"dump"', '"dump", "histogram"'), vm)
+    forward(vm)
+    rows = watch.rows("FROM histograms ORDER BY seq")
+    assert len(rows) == 2
+    for row, dump in zip(rows, watch.dumps(), strict=True):
+        reference.assert_histogram(row, dump["value"])
+
+
 @pytest.mark.parametrize("way", ["attach", "instrument_vm", "found"])
 def test_each_kernel_call_is_a_site(watch, executable, vm, way):
     config = EVERYTHING.replace('"dump"', '"dump", "trace"')
@@ -73,9 +83,9 @@ def test_each_kernel_call_is_a_site(watch, executable, vm, way):
 
 def test_an_edit_switches_kernels_and_a_call_with_none_on_is_not_followed(watch, vm, monkeypatch):
     followed = []
-    original = kernels.Follower.__init__
+    original = kernels.KernelInstrument.__init__
     monkeypatch.setattr(
-        kernels.Follower, "__init__", lambda *a: followed.append(step) or original(*a)
+        kernels.KernelInstrument, "__init__", lambda *a: followed.append(step) or original(*a)
     )
     watch("", vm)
     for step in range(9):
@@ -209,3 +219,16 @@ def test_a_vm_is_not_kept_alive_and_detach_restores_tvm(watch, executable):
 def test_anything_but_a_vm_is_refused(executable):
     with pytest.raises(TypeError, match="not a VMExecutable; make one with"):
         instrument_vm(executable)
+
+
+def test_a_span_does_not_wait_for_the_device_and_status_says_so(watch, monkeypatch):
+    waits = []
+    on_gpu = SimpleNamespace(dlpack_device_type=lambda: 2, sync=lambda: waits.append(1))
+    for module in machines, kernels:
+        monkeypatch.setattr(module, "tensors_in", lambda _: [("", SimpleNamespace(device=on_gpu))])
+    vm = machine(export(Mlp()))
+    watch('[probe.time]\nmatch = "**"\nactions = ["trace"]', vm)
+    assert_close(forward(vm), RESULT)
+    assert watch.values("SELECT count(*) FROM spans") == [6]
+    assert waits == []
+    assert "the time of the dispatch" in str(watch.status()["frameworks"])

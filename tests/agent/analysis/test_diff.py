@@ -1,6 +1,7 @@
 """`diff` on stores whose every row is written here, so that each odd case can be set up."""
 
 import itertools
+import json
 from collections import defaultdict
 from datetime import UTC, datetime
 
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from debug_agent.agent import open_store
-from debug_agent.agent.analysis.diff import Selection, Side, Tolerances, align, arrays, diff
+from debug_agent.agent.analysis.diff import DiffFilter, Side, Tolerances, align, arrays, diff
 from debug_agent.agent.analysis.diff.figures import gaps
 from debug_agent.agent.analysis.diff.names import rename
 from debug_agent.agent.analysis.diff.tolerances import Tolerance
@@ -47,6 +48,10 @@ class Runs:
             checksum = reference.checksum(value) if keep == "checksum" else None
             figures = reference.statistics(value) | {"checksum": checksum}
             self._rows[run, "stats"].append(row | figures)
+
+    def row(self, run, table, **columns):
+        stamp = {"run": run, "attempt": 0, "rank": 0, "step": 0, "seq": next(self._seq)}
+        self._rows[run, table].append(stamp | columns)
 
     def shards(self, run, site, value, ranks=(0, 1)):
         for rank in ranks:
@@ -93,10 +98,10 @@ def test_the_first_is_by_step_then_execution_then_rank(runs, keep, monkeypatch):
         (*site, 1) for site in sites[1:]
     ]
     assert sum(result.compared.values()) == 2 * 8 + 6
-    assert runs.diff(Selection(ranks="0")).first.a.site == "a"
-    assert runs.diff(Selection(steps="3-")).first.a.site == "z"
-    assert runs.diff(Selection(exclude=["m"])).first.a.site == "a"
-    assert runs.diff(Selection(match=["z"], steps="0-2")).first is None
+    assert runs.diff(DiffFilter(ranks="0")).first.a.site == "a"
+    assert runs.diff(DiffFilter(steps="3-")).first.a.site == "z"
+    assert runs.diff(DiffFilter(exclude=["m"])).first.a.site == "a"
+    assert runs.diff(DiffFilter(match=["z"], steps="0-2")).first is None
 
 
 def test_the_errors_of_dumps_are_numpys(runs, monkeypatch):
@@ -338,10 +343,10 @@ def test_bad_requests_say_what_is_wrong(runs):
         ((a, runs.side("c")), "no tensor can be compared"),
         ((a, runs.side("b", step=1)), "give both --step-a and --step-b"),
         ((a, runs.side("b", rank=5)), "b rank 5 has no statistics"),
-        ((a, b, Selection(match=["t"])), "leaves nothing of a, which has s"),
-        ((a, b, Selection(match=["{"])), "bad pattern"),
-        ((a, b, Selection(tensors=["outputs"])), "bad --tensor"),
-        ((a, b, Selection(steps="x")), "bad --steps"),
+        ((a, b, DiffFilter(match=["t"])), "leaves nothing of a, which has s"),
+        ((a, b, DiffFilter(match=["{"])), "bad pattern"),
+        ((a, b, DiffFilter(tensors=["outputs"])), "bad --tensor"),
+        ((a, b, DiffFilter(steps="x")), "bad --steps"),
     ]:
         with pytest.raises(AgentError, match=message):
             diff(*arguments)
@@ -357,3 +362,114 @@ def test_the_command_reads_two_stores_without_an_agent(runs, agent, tmp_path):
     runs.side("a"), other.side("a")
     printed = agent.json("diff", "a", "--store", runs.root, "--store-b", other.root, code=1)
     assert (printed["first"]["cause"], printed["only_a"]) == ("nonfinite", ["left"])
+
+
+MASK = np.array([[0, 1, 1], [1, 1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "padded", "real"),
+    [
+        ((2, 3, 3), (0, 0, 1), (0, 1, 0)),
+        ((6, 5), (0, 4), (3, 0)),
+        ((2, 4, 3, 5), (0, 2, 0, 1), (0, 0, 1, 0)),
+        ((2, 3, 4, 5), (0, 0, 2, 1), (0, 1, 0, 0)),
+        ((2, 3, 3, 5), (0, 0, 0, 1), (0, 0, 1, 0)),
+    ],
+)
+def test_padding_is_found_in_each_layout_and_hides_nothing_else(runs, shape, padded, real):
+    ones = np.ones(shape, np.float32)
+    for run, index in (("a", None), ("b", padded), ("c", real)):
+        runs.add(run, "<root>", MASK, tensor="input", path="attention_mask")
+        for kind in ({}, {"tensor": "grad", "phase": "backward"}):
+            runs.add(run, "s", changed(ones, index, np.nan) if index else ones, **kind)
+    result = runs.diff()
+    assert (result.first, result.padding.tensors) == (None, 2)
+    assert diff(runs.side("a"), runs.side("c")).first.a.site == "s"
+
+
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((2, 3, 1, 5), "output"), ((2, 3), "output"), ((6, 5), "weight")]
+)
+def test_heads_features_and_weights_are_not_taken_for_positions(runs, shape, kind):
+    ones = np.ones(shape, np.float32)
+    for run, value in (("a", ones), ("b", changed(ones, (0, 0)))):
+        runs.add(run, "<root>", MASK, tensor="input", path="attention_mask")
+        runs.add(run, "s", value, tensor=kind)
+    assert runs.diff().first.a.site == "s"
+
+
+def test_each_micro_batch_has_its_own_mask_and_masks_must_agree(runs):
+    ones = np.ones((2, 3, 4), np.float32)
+    for run in "ab":
+        for call, mask in enumerate([MASK, MASK[::-1]]):
+            runs.add(run, "<root>", mask, tensor="input", path="attention_mask", call=call)
+            runs.add(run, "s", ones if run == "a" else changed(ones, (0, 0)), call=call)
+    runs.add("c", "<root>", np.ones_like(MASK), tensor="input", path="attention_mask")
+    assert runs.diff().first.a.call == 1
+    assert diff(runs.side("a"), runs.side("c")).first.a.path == "attention_mask"
+
+
+def test_a_sliding_window_is_not_taken_for_padding(runs):
+    window = np.array([[[[1, 0, 0], [0.5, 0.5, 0], [0, 0.5, 0.5]]]], np.float32)
+    ones = np.ones((1, 3, 4), np.float32)
+    for run, value in (("a", ones), ("b", changed(ones, (0, 0)))):
+        runs.add(run, "attention", value, path="0")
+        runs.add(run, "attention", window, path="1")
+    assert runs.diff().first.a.path == "0"
+
+
+@EVERY_BASIS
+def test_a_boolean_mask_equals_its_additive_form(runs, keep):
+    runs.keep = keep
+    allowed = np.tri(3, dtype=bool)
+    for site, other in (("same", allowed), ("other", np.eye(3, dtype=bool))):
+        runs.add("a", site, allowed)
+        runs.add("b", site, np.where(other, 0, np.finfo(np.float32).min).astype(np.float32))
+    assert runs.diff().first.a.site == "other"
+
+
+def test_the_largest_logit_of_a_training_batch_is_no_token(runs):
+    for step, length in enumerate([4, 5, 3, 6]):
+        logits = np.ones((2, length, 5), np.float32)
+        runs.add("a", "lm_head", logits, step=step)
+        runs.add("b", "lm_head", changed(logits, (0, -1, 3), 1 + 1e-6), step=step)
+    result = runs.diff()
+    assert (result.first, result.token) == (None, None)
+
+
+@EVERY_BASIS
+def test_features_that_ranks_share_out_are_joined(runs, keep):
+    runs.keep = keep
+    for site, value in (("same", X), ("other", changed(X, (0, 5)))):
+        runs.add("a", site, X)
+        for rank, part in enumerate(np.split(value, 3, axis=1)):
+            runs.add("b", site, np.ascontiguousarray(part), rank=rank)
+    first = runs.diff().first
+    assert (first.a.site, first.b.shape, first.verdict.cause) == ("other", [4, 6], "values")
+
+
+def test_settings_are_told_from_results_and_from_a_jobs_identity(runs):
+    for run, version, peak in (("a", "2.9", 0.2), ("b", "2.13", 0.3)):
+        runs.add(run, "s", X)
+        for rank in range(2):
+            variables = {
+                "MASTER_PORT": run,
+                "NCCL_ALGO": "Tree" if (run, rank) == ("b", 1) else "Ring",
+            }
+            began = {"event": "began", "versions": json.dumps({"torch": version})}
+            began |= {"command": f"python t.py --a 1 --peak {peak} --b 2 --c 3", "git_commit": run}
+            runs.row(run, "processes", rank=rank, environment=json.dumps(variables), **began)
+        runs.row(run, "notes", key="loss", number=peak)
+        runs.row(run, "notes", key="data", text=run)
+        for step, lr in enumerate([0.1, 0.1, peak]):
+            runs.row(run, "notes", key="lr.0", number=lr, step=step)
+            runs.row(run, "notes", key="accuracy", number=peak * step, step=step)
+    assert list(map(str, runs.diff().started)) == [
+        "command: ... --peak 0.2 ... against ... --peak 0.3 ...",
+        "git commit: a against b",
+        "version torch: 2.9 against 2.13",
+        "environment NCCL_ALGO, on rank 1: Ring against Tree",
+        "note data: a against b",
+        "note lr.0, from step 2: 0.2 against 0.3",
+    ]

@@ -230,3 +230,19 @@ def test_an_agent_that_refuses_the_file_or_has_no_rank(cli, agent):
     wait_for(lambda: agent.status()["config_error"])
     result = cli("probe", "add", "p", "--match", "x", "--wait", "1", code=1)
     assert "url cannot change" in result.stdout
+
+
+def test_an_address_with_no_agent_never_leads_to_another_runs_config(agent, cli, monkeypatch):
+    agent.write('[probe.old]\nmatch = "a"')
+    before = agent.config.read_text()
+    command = [COMMAND, "run", "-c", agent.config, "--run", "other", "sh", "-c", "echo; read _"]
+    other = agent.spawn(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    other.stdout.readline()
+    for edit in (["add", "new", "--match", "b"], ["remove", "old"]):
+        assert f"no agent is running at {agent.address}" in cli("probe", *edit, code=2).stderr
+    assert agent.config.read_text() == before
+    cli("probe", "add", "named", "--match", "b", "--run", "other", "--wait", 0)
+    monkeypatch.delenv("DEBUG_AGENT_ADDRESS")
+    cli("probe", "add", "lone", "--match", "b", "--wait", 0)
+    assert list(load(agent.config).config.probe) == ["old", "named", "lone"]
+    other.communicate("\n")

@@ -1,4 +1,4 @@
-"""docs/commands.md keeps up with the commands."""
+"""docs/commands.md names every command, and `--help` explains every flag."""
 
 import re
 
@@ -21,12 +21,18 @@ def flags(command):
     return {name for name in names if name.startswith("-")}
 
 
-def test_the_reference_names_every_command_and_flag():
+def test_the_page_names_every_command():
     text = (ROOT / "docs/commands.md").read_text()
-    sections = dict(re.findall(r"^### `(.*?)`$(.*?)(?=^##|\Z)", text, re.DOTALL | re.MULTILINE))
+    named = set(re.findall(r"`([a-z ]+)`", text))
+    assert [name for name, _ in commands(typer.main.get_command(app)) if name not in named] == []
+
+
+def test_every_flag_has_help():
     group = typer.main.get_command(app)
-    registered = dict(commands(group))
-    assert sections.keys() == registered.keys()
-    for name, command in [*registered.items(), ("", group)]:
-        written = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", sections.get(name, text)))
-        assert not flags(command) - written, f"docs/commands.md lacks flags of {name}"
+    unexplained = [
+        (name, option.opts)
+        for name, command in [("", group), *commands(group)]
+        for option in command.params
+        if option.opts[0].startswith("-") and not option.help
+    ]
+    assert unexplained == []

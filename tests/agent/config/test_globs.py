@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from debug_agent.adapters.core.plan import Pattern
+from debug_agent.adapters.core.model.plan import Pattern
 from debug_agent.agent.config import globs
+from debug_agent.agent.config.nearest import nothing_matches
 
 
 def matches(pattern, name, regex=globs.site_regex):
@@ -58,3 +59,51 @@ def test_agrees_with_a_plain_recursive_matcher(pattern, name):
 def test_patterns_that_would_backtrack_for_ever_end():
     assert not matches("*a" * 200 + "b", "a" * 1000)
     assert not matches("**.a." * 150 + "b", "a." * 500 + "c")
+
+
+OPS = ["block:aten.mm#0", "block:aten.mm#1", "block:aten.addmm#0", "block.mlp:aten.mm#0"]
+SITES = ["<root>", "block", "block.mlp", *OPS]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chosen"),
+    [
+        ("block:*", OPS[:3]),
+        ("block:**", OPS[:3]),
+        (":*", OPS),
+        ("**:*", OPS),
+        ("block:mm", OPS[:2]),
+        ("block:aten.mm#1", OPS[1:2]),
+        ("block:aten.*", OPS[:3]),
+        ("block.**:{mm#0,addmm}", [OPS[0], *OPS[2:]]),
+        ("{<root>,*.mlp:*}", ["<root>", OPS[3]]),
+        ("block", ["block", *OPS[:3]]),
+    ],
+)
+def test_a_colon_chooses_ops(pattern, chosen):
+    assert globs.select(SITES, pattern) == chosen
+
+
+@pytest.mark.parametrize(
+    ("pattern", "offer"),
+    [
+        ("h.*.mlp", "**.h.*.mlp"),
+        ("mlp", "**.mlp"),
+        ("transfomer.h.0.mlp", "transformer.h.0.mlp"),
+        ("transformer.*.mlp", "transformer.**.mlp"),
+        ("transfomer.h.*.MLP", "transformer.h.*.mlp"),
+        ("transformer.h.7.mlp", "transformer.h.*.mlp"),
+        ("module.transformer.h.*.mlp", "transformer.h.*.mlp"),
+        ("h.{0,1}.mlp:gleu", "**.h.{0,1}.mlp:gelu"),
+        ("**.mlp:conv", "**.mlp:*"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_is_offered_one_that_does(pattern, offer):
+    names = ["transformer.h.0.mlp", "transformer.h.1.mlp", "transformer.h.0.mlp:aten.gelu#0"]
+    assert not globs.select(names, pattern)
+    assert f"nearest: {offer}" in nothing_matches(pattern, names)
+    assert globs.select(names, offer)
+
+
+def test_asking_for_ops_in_a_run_without_any_says_how_to_record_them():
+    assert 'op = "*"' in nothing_matches("block:*", ["block"])

@@ -5,7 +5,7 @@ import grpc
 import numpy as np
 import pytest
 
-from debug_agent.adapters.core.rows import encode_subject
+from debug_agent.adapters.core.transport.rows import encode_subject
 from debug_agent.protos import wire_pb2 as wire
 from tests.agent.client import Client, stats_row, subject_of
 from tests.harness import wait_for

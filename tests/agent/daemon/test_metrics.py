@@ -59,3 +59,9 @@ def test_a_port_that_is_taken_shows_in_status_and_an_edit_moves_it(agent):
     assert agent.stop() == 0
     with pytest.raises(ConnectionRefusedError):
         scrape(port, "ranks")
+
+
+def test_an_edit_respells_the_host_and_keeps_the_port(agent):
+    agent.start(config(port := free_port()))
+    agent.edit(config(port).replace("127.0.0.1", "127.1"))
+    assert (scrape(port, "store_error"), agent.status()["problems"]) == ({None: 0}, [])

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from debug_agent.adapters.core.rows import Shard
+from debug_agent.adapters.core.model.slots import Shard
 from debug_agent.agent import open_store
 from debug_agent.agent.errors import QueryError, StoreError
 from tests.agent.client import Client, stats_row

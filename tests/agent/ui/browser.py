@@ -16,11 +16,8 @@ expect.set_options(timeout=PATIENCE * 1000 / 3)
 
 @contextmanager
 def chromium():
+    """The one that `make test` has found or fetched, or else Playwright's own."""
     found = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
-    if found is None:
-        raise RuntimeError(
-            "no Chromium on PATH; `apt-get install chromium`, or set CHROMIUM to one"
-        )
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=found, args=["--disable-gpu", "--disable-quic"]

@@ -24,6 +24,11 @@ def server(made):
         thread.join()
 
 
+@pytest.fixture
+def visit(page, server):
+    return lambda fragment="": page.goto(f"{server.url}#/{fragment}")
+
+
 # Not for the session: while it is open, Playwright's event loop occupies this thread.
 @pytest.fixture(scope="module")
 def browser():

@@ -18,7 +18,7 @@ SUBJECT = {"tensor": "output", "path": "", "phase": "forward", "call": 0}
 
 class Made:
     def __init__(self, directory):
-        self.directory = Path(directory)
+        self.directory = Path(directory).absolute()
         self.directory.mkdir(parents=True, exist_ok=True)
         (self.directory / layout.MARKER).write_bytes(layout.marker())
         self._numbers = itertools.count()
@@ -32,11 +32,19 @@ class Made:
             stamp | {"seq": seq, "time": 10**15 + seq} | row
             for row, seq in zip(rows, self._numbers, strict=False)
         ]
-        pq.write_table(pa.Table.from_pylist(stamped, SCHEMAS[table]), self.new_file(table, run))
+        data = pa.BufferOutputStream()
+        pq.write_table(pa.Table.from_pylist(stamped, SCHEMAS[table]), data)
+        self.put(self.new_file(table, run), data.getvalue().to_pybytes())
+
+    def put(self, path, data):
+        """The file appears whole, since a page may be reading the store meanwhile."""
+        (path := self.directory / path).parent.mkdir(parents=True, exist_ok=True)
+        (draft := self.directory / "draft").write_bytes(data)
+        draft.replace(path)
 
     def new_file(self, table, run="a"):
         ledger = Ledger(run=run, updated=time.time())
-        self._place(run, layout.NODES, "node.json").write_text(ledger.model_dump_json())
+        self.put(self._place(run, layout.NODES, "node.json"), ledger.model_dump_json().encode())
         return self._place(run, table, f"node-{next(self._numbers):08}.parquet")
 
     def dump(self, array, run="a", **columns):
@@ -65,6 +73,21 @@ def measured(site, step, values, **columns):
         row |= {"min": finite.min(), "max": finite.max(), "mean": finite.mean()}
         row |= {"std": finite.std(), "l2": np.linalg.norm(finite)}
     return row | columns
+
+
+def counted(site, step, values, **columns):
+    """A row of `histograms`, for an array of finite values."""
+    edges = values.astype(float)
+    if values.dtype.kind == "f":
+        edges = np.sign(edges) * 2 ** np.ceil(np.log2(np.abs(edges) + (edges == 0)))
+    bins, counts = np.unique(edges, return_counts=True)
+    own = {"dtype": values.dtype.name, "bins": bins, "counts": counts}
+    return measured(site, step, values) | own | columns
+
+
+def ramp(made, run="a", bend=lambda site, step: 1, steps=range(20)):
+    rows = [measured(s, n, [0, (n + 1) * bend(s, n)]) for n in steps for s in ("up", "down")]
+    made.add("stats", rows, run)
 
 
 def event(kind, cause, message="", **columns):

@@ -65,6 +65,10 @@ def test_no_finite_value_gives_no_histogram(array):
         ("::-1, ::2, 0", np.s_[::-1, ::2, 0]),
         ("0, :, 2", np.s_[0, :, 2]),
         ("2,3,4", np.s_[2, 3, 4]),
+        ("..., 3", np.s_[..., 3]),
+        ("1, ..., 1:3,", np.s_[1, ..., 1:3]),
+        ("0, 1, ..., 2", np.s_[0, 1, ..., 2]),
+        ("None, 0, 1", np.s_[None, 0, 1]),
     ],
 )
 def test_an_index_means_what_it_does_to_numpy(text, index):
@@ -89,9 +93,25 @@ def test_a_large_plane_keeps_its_outliers_and_marks():
         ("0,0,0,0", "names 4 axes"),
         ("3", "outside an axis of size 3"),
         ("0, 2:2", "holds no value"),
-        *[(text, "write it as for NumPy") for text in ("len([])", "0,,1", "0, ::0", "1.5")],
+        *[
+            (text, "write it as for NumPy")
+            for text in ("len([])", "0,,1", "0, ::0", "1.5", "..., 0, ...")
+        ],
     ],
 )
 def test_a_bad_index_is_explained(text, message):
     with pytest.raises(AgentError, match=message):
         arrays.plane(np.zeros((3, 4, 5)), text)
+
+
+@pytest.mark.parametrize(
+    ("array", "texts"),
+    [
+        (np.array([50256, -(2**63) + 1]), ["50256", "-9223372036854775807"]),
+        (np.array([1.00001, -np.inf, np.inf, np.nan], "f4"), ["1.00001", "-inf", "inf", "NaN"]),
+        (np.array([True, False]), ["True", "False"]),
+        (np.array([3 - 4j]), ["(3-4j)"]),
+    ],
+)
+def test_a_cell_reads_as_numpy_prints_it(array, texts):
+    assert arrays.plane(array, ":")["texts"] == [texts]

@@ -52,9 +52,9 @@ TRAIN = f"""
 """
 
 
-@pytest.fixture(scope="module")
-def live(tmp_path_factory):
-    agent = Agent(tmp_path_factory.mktemp("live")).start(CONFIG)
+@pytest.fixture
+def live(tmp_path):
+    agent = Agent(tmp_path).start(CONFIG)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     trainer = agent.spawn([sys.executable, agent.script(TRAIN)], **pipes)
 
@@ -119,6 +119,7 @@ def test_from_the_first_steps_to_the_dump_and_the_report(live, page):
     page.get_by_label("Site", exact=True).select_option(TAG)
     expect(page.get_by_role("heading", name=f"{TAG} output")).to_be_visible()
     expect(page.get_by_role("row", name="config edit")).to_contain_text(edited)
+    expect(page.locator("pre")).to_have_text('added probe.typo: match = "roots"')
     expect(page.locator("img")).to_have_count(0)
 
     agent.cli("report", "-o", "report.html")
@@ -137,3 +138,38 @@ def test_from_the_first_steps_to_the_dump_and_the_report(live, page):
     agent.cli("report", "--no-dumps", "-o", "bare.html")
     assert '"slice"' in (agent.directory / "report.html").read_text()
     assert '"slice"' not in (agent.directory / "bare.html").read_text()
+
+
+def test_typing_at_a_persons_speed_survives_a_live_run(live, page):
+    agent, train, url = live
+
+    def type_slowly(text):
+        for key in text:
+            page.keyboard.type(key, delay=120)
+            train(2)  # a column pools two steps, so this always changes the picture
+
+    train(200)
+    page.goto(f"{url}#/heatmap")
+    expect(page.locator("#state")).to_have_text("live")
+    page.get_by_label("Sites").click()
+    type_slowly("h*")
+    page.keyboard.press("Tab")
+    type_slowly("1")
+    expect(page.locator(".name")).to_have_text(["head"])  # the answer to the first field
+    type_slowly("90-")
+    page.locator(".cells").evaluate("cells => cells.classList.add('stale')")
+    type_slowly("2")
+    expect(page.locator(".stale")).to_have_count(0)  # a refresh
+    type_slowly("10")
+    expect(page.get_by_label("Steps")).to_have_value("190-210")
+    page.keyboard.press("Enter")
+    expect(page.locator(".scope").first).to_have_text("run planted, sites h*, steps 190-210")
+    expect(page.get_by_label("Steps")).to_be_focused()
+
+    agent.stop()
+    expect(page.locator("#state")).to_have_text("ended")
+    page.get_by_role("link", name="Probes").click()
+    everything = page.get_by_role("row", name="everything")
+    expect(everything).to_contain_text(["working", 'match = "**"'])
+    blowup = page.get_by_role("row", name="blowup")
+    expect(blowup).to_contain_text([re.compile("fired"), re.compile("blowup[1-9]")])

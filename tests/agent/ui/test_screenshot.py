@@ -1,6 +1,6 @@
 import struct
 
-from docs import screenshot
+from tools import screenshot
 
 
 def test_the_readmes_picture_can_be_made_again(tmp_path):

@@ -1,12 +1,19 @@
+import time
+
 import numpy as np
 import pytest
 
+from debug_agent.agent.analysis.liveness import state_of
 from debug_agent.agent.errors import AgentError
+from debug_agent.agent.store import layout, roster
+from debug_agent.agent.ui import patterns
 from debug_agent.agent.ui.query import Query
 from debug_agent.agent.ui.runs import Runs
 from debug_agent.agent.ui.views import VIEWS
+from debug_agent.agent.ui.views.dumps import listing
 from debug_agent.agent.ui.views.heatmap import heatmap
-from tests.agent.ui.stores import event, measured
+from debug_agent.protos import wire_pb2 as wire
+from tests.agent.ui.stores import event, measured, ramp
 
 POOLED = {
     "absmax": lambda pool: abs(pool).max(),
@@ -163,3 +170,114 @@ def test_a_run_is_read_again_only_when_it_has_grown(made):
     assert runs.open("a") is first and first.outline[0].last == 0
     made.add("stats", [measured("x", 1, [1])])
     assert runs.open("a").outline[0].last == 1
+
+
+def test_each_distinct_firing_of_a_step_has_its_own_mark(made, view, monkeypatch):
+    made.add("events", [event("rule", "blowup", "NaN in early", rank=1, site="early")])
+    made.add("events", [event("rule", "blowup", "1 NaN", rank=r, site="late") for r in (0, 2)])
+    made.add("events", [event("rule", "blowup", "2 NaN", rank=3, site="late")])
+    made.add("events", [event("rule", "blowup", "NaN in last", rank=4, site="last")])
+    marks = [(mark["message"], mark["ranks"]) for mark in view("heatmap")["marks"]]
+    assert marks == [("NaN in early", [1]), ("1 NaN", [0, 2]), ("2 NaN", [3]), ("NaN in last", [4])]
+    monkeypatch.setattr("debug_agent.agent.ui.views.marks.MOST_MARKS", 3)
+    marks = [(mark["site"], mark["total"]) for mark in view("heatmap")["marks"]]
+    assert marks == [("early", 4), ("late", 4), ("last", 4)]
+
+
+def test_the_verdicts_heat_map_has_the_blamed_site_among_many(made, view):
+    made.add("stats", [measured(f"s{n}", 0, [1]) for n in range(200)])
+    made.add("events", [event("rule", "r", site="s101", details='{"when": "spike"}')])
+    assert "s101" in view("verdict")["heatmap"]["sites"]
+
+
+def test_the_verdicts_heat_map_shows_a_tensor_that_the_blamed_site_has(made, view):
+    made.add("stats", [measured("x", 0, [1]), measured("w", 0, [1], tensor="weight")])
+    made.add("events", [event("rule", "r", site="w", details='{"when": "spike"}')])
+    assert view("verdict")["heatmap"]["sites"] == ["w"]
+
+
+def test_an_edit_says_what_it_changed(made, view):
+    texts = {
+        "one": '[probe.a]\nevery = 10\n[probe.b]\nmatch = "b"',
+        "two": '[probe.a]\nevery = 1\ntensors = ["grad"]\n[rule.r]\nwhen = "nonfinite"',
+    }
+    for name, text in texts.items():
+        made.put(layout.config_file(name), text.encode())
+    hashes = enumerate([*texts, "absent"])
+    made.add("events", [event("config", "applied", step=n, config=name) for n, name in hashes])
+    edit, unknown = view("heatmap")["marks"]
+    assert edit["changes"] == [
+        "probe.a.every: 10 → 1",
+        'added probe.a.tensors: ["grad"]',
+        "removed probe.b",
+        'added rule.r: when = "nonfinite"',
+    ]
+    assert unknown["changes"] is None
+
+
+def test_dumps_with_a_nan_or_inf_come_first_with_their_counts(made, view, monkeypatch):
+    for step, values in enumerate([[1.0], [np.inf, np.nan, np.nan], [-np.inf], [2.0]]):
+        made.dump(np.array(values), step=step)
+    made.add("stats", [measured("x", 2, [-np.inf])])
+
+    def listed():
+        return [(dump["step"], dump["nan"], dump["inf"]) for dump in view("dumps")["dumps"]]
+
+    assert listed() == [(1, 2, 1), (2, 0, 1), (3, 0, 0), (0, 0, 0)]
+    found = listing(Runs(made.open()).open("a"), Query(), most=2)
+    assert ([dump["step"] for dump in found["dumps"]], found["unchecked"]) == ([2, 3], 2)
+    monkeypatch.setattr("debug_agent.agent.ui.views.dumps.MOST_VALUES_COUNTED", 2)
+    assert listed() == [(2, 0, 1), (3, 0, 0), (1, None, None), (0, 0, 0)]
+
+
+@pytest.mark.parametrize(("measured_until", "last"), [(None, 9), (9, 9), (10, 10)])
+def test_repeats_stored_at_exit_are_dated_to_a_step_that_ran(made, view, measured_until, last):
+    tallies = [(1, 1), (5, 4), (10, 4)]
+    made.add("events", [event("execution", "item", step=s, count=n) for s, n in tallies])
+    if measured_until:
+        made.add("stats", [measured("x", measured_until, [1])])
+    (group,) = view("graphs")["groups"]
+    assert (group["first"], group["last"], group["count"], group["repeats"]) == (1, last, 9, True)
+
+
+def test_graphs_tell_apart_the_users_lines_that_call_one_library(made, view):
+    library = "/env/lib/python3.11/site-packages/transformers/masks.py:9 in f\n(2 library frames)"
+    stacks = [f"{library}\ntrain.py:1 in a", f"{library}\ntrain.py:2 in b", library]
+    made.add("events", [event("graph_break", "item", frames=frames) for frames in stacks])
+    lines = [group["user_line"] for group in view("graphs")["groups"]]
+    assert lines == ["train.py:1 in a", "train.py:2 in b", None]
+
+
+def test_keys_beyond_the_charts_are_named_and_can_be_chosen(made, view):
+    made.add("notes", [{"key": f"k{n}", "number": n} for n in range(50)])
+    assert view("verdict")["uncharted"] == ["k48", "k49"]
+    assert view("verdict", note="k49")["note_ranges"][0]["key"] == "k49"
+
+
+@pytest.mark.parametrize("pattern", ["h.*.mlp", "h.0", "transformer.h.*.mpl", "odd{x}"])
+def test_every_pattern_that_is_offered_matches(pattern):
+    names = ["odd{x}*", *(f"transformer.h.{n}.{part}" for n in (0, 1) for part in ("mlp", "ln_1"))]
+    found = patterns.offers(names, Query({"match": pattern}))
+    assert found["example"] == "transformer.h.*.mlp" and found["nearest"]
+    assert all(Query({"match": other}).matching(names) for other in found["nearest"])
+
+
+@pytest.mark.parametrize(
+    ("connected", "age", "state"),
+    [(True, 0, "live"), (None, 60, "live"), (False, 0, "ended"), (True, 7200, "lost")],
+)
+def test_a_runs_state_follows_its_agents_last_status(made, connected, age, state):
+    ramp(made)
+    assert state_of(made.open(), "a") == "ended"
+    status = wire.Status(node="node", time=time.time() - age, dead_after=3600)
+    if connected is not None:
+        status.processes.add(connected=connected).report.identity.run = "a"
+    made.put(*roster.entry(status))
+    assert state_of(made.open(), "a") == state
+
+
+def test_a_bad_slice_is_an_error_unless_the_caller_asks_to_keep_the_dump(made, view):
+    dump = made.dump(np.array([5.0, 6]))
+    with pytest.raises(AgentError, match="outside an axis"):
+        view("dumps", id=dump, index="7")
+    assert "outside an axis" in view("dumps", id=dump, index="7", keep_dump=1)["bad_index"]

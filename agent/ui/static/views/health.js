@@ -1,13 +1,16 @@
-import { card, empty, facts, h, table } from "../dom.js";
+import { card, empty, facts, h, hint, table } from "../dom.js";
 import { count, ranges, span } from "../format.js";
 
 export const title = "Probes";
 export const outsideTheStore = true;
 
-export function draw({ agent, trouble, dropped }) {
+export function draw({ agent, trouble, dropped, stored }, page) {
   const loss = (d) => [d.table, count(d.count), span(d.first, d.last), ranges(d.ranks), d.message];
   return [
-    agent ? [about(agent), watchers(agent.ranks), ranks(agent)] : absent(trouble),
+    agent
+      ? [about(agent), watchers(agent.ranks, page), ranks(agent)]
+      : page.view && absent(trouble),
+    stored && fromTheStore(stored, page),
     dropped.length > 0 &&
       card(
         "Dropped records",
@@ -18,8 +21,39 @@ export function draw({ agent, trouble, dropped }) {
 
 function absent(trouble) {
   const advice =
-    "A probe's health comes from the running agent, and none on this machine writes to this store.";
-  return empty("No agent is running", trouble ?? advice, "debug-agent start --config probes.toml");
+    "No agent on this machine writes to this store. Below is what the store knows.";
+  return empty("No agent is running", trouble ?? advice);
+}
+
+function fromTheStore({ config, probes, rules, counts, tables }, page) {
+  const probe = (p) => [h("strong", p.name), h("code", p.settings)];
+  const rule = (r) => [
+    h("strong", r.name),
+    count(r.fired),
+    r.settings ? h("code", r.settings) : "not in the last config",
+  ];
+  const records = (t) => [
+    t.table,
+    t.attempt,
+    count(t.count),
+    span(t.first, t.last),
+    ranges(t.ranks),
+  ];
+  return [
+    countCards(counts.probes, counts.rules, page),
+    probes.length + rules.length > 0 &&
+      card(
+        ["Probes and rules of the last config, ", h("code", config), page.scope()],
+        probes.length > 0 && table(["Probe", "Settings"], probes.map(probe)),
+        rules.length > 0 && table(["Rule", "#Firings", "Settings"], rules.map(rule)),
+      ),
+    card(
+      ["Stored records", page.scope()],
+      tables.length
+        ? table(["Table", "#Attempt", "#Records", "Steps", "Ranks"], tables.map(records))
+        : hint("The run has no statistics, dumps, spans or notes."),
+    ),
+  ];
 }
 
 function about(agent) {
@@ -32,11 +66,11 @@ function about(agent) {
     "Agent",
     known,
     agent.config_error && h("p.problem", `The last edit was refused: ${agent.config_error}`),
-    agent.store_error && h("p.problem", agent.store_error),
+    [agent.store_error, ...agent.problems].map((text) => text && h("p.problem", text)),
   );
 }
 
-function watchers(all) {
+function watchers(all, page) {
   if (!all.length) {
     const advice = "The run ended before this agent started, or it is on other machines.";
     return empty("No rank of this run is known to the agent", advice);
@@ -49,6 +83,10 @@ function watchers(all) {
     const advice = "Add one to the config file. It applies from the next step.";
     return empty("No probes", advice, '[probe.everything]\nmatch = "**"');
   }
+  return countCards(probes, rules, page);
+}
+
+function countCards(probes, rules, page) {
   const section = (noun, groups, condition) => {
     const row = (g) => [
       h("strong", g.name),
@@ -60,7 +98,7 @@ function watchers(all) {
       g.note,
     ];
     const columns = [noun, "Condition", "Ranks", "#Sites", "#Fired", "#Dropped", "Note"];
-    return groups.length > 0 && card(`${noun}s`, table(columns, groups.map(row)));
+    return groups.length > 0 && card([`${noun}s`, page.scope()], table(columns, groups.map(row)));
   };
   return [section("Probe", probes, probeCondition), section("Rule", rules, ruleCondition)];
 }
@@ -97,6 +135,8 @@ function ranks({ ranks: all, config_hash: latest }) {
     const behind = rank.connected && ![rank.plan, rank.rejected_plan].includes(latest);
     const problems = [
       behind && "The latest config follows at its next step.",
+      rank.missed_step !== null &&
+        `It missed step ${rank.missed_step}, which config ${rank.plan} was meant for.`,
       rank.rejected_plan && `It rejected config ${rank.rejected_plan}: ${rank.rejected_because}`,
       ...rank.problems,
     ];

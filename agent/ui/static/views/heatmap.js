@@ -1,24 +1,26 @@
 import { SCALES, scale } from "../colors.js";
-import { extents, pattern, select } from "../controls.js";
+import { extents, nothingMatches, pattern, select } from "../controls.js";
 import { card, empty, h, hint } from "../dom.js";
 import { STATISTICS, capital, count, span } from "../format.js";
 import { grid } from "../grid.js";
-import { markTable, pin } from "../marks.js";
+import { markTable, pinsOver } from "../marks.js";
+import { CARRIED_FILTERS } from "../page.js";
 
 export const title = "Heat map";
+export const filters = () => CARRIED_FILTERS;
 
 export function controls(data, page) {
   return [
     select(page, "Statistic", "stat", Object.entries(STATISTICS), data.stat),
     select(page, "Tensor", "tensor", data.tensors, data.tensor),
     select(page, "Colours", "scale", Object.entries(SCALES)),
-    pattern(page),
+    pattern(page, data),
     extents(page, data.restarted),
   ];
 }
 
 export function draw(data, page) {
-  return [heatmapCard(data, page), page.view && markTable(data.marks)];
+  return [heatmapCard(data, page), page.view && markTable(data.marks, page)];
 }
 
 export function noStatistics() {
@@ -30,29 +32,26 @@ export function noStatistics() {
   );
 }
 
-/** `options` may have a `heading`, a `culprit` to stress, `colors`, and `open(site)`. */
+/** `options` may have a `run`, a `culprit` to stress, a `note`, `colors`, and `open(site)`. */
 export function heatmapCard(data, page, options = {}) {
   const { sites, steps, bucket, tensor } = data;
   if (!data.tensors.length) return noStatistics();
-  const heading = options.heading ?? `${capital(STATISTICS[data.stat])} of each site's ${tensor}`;
-  if (!steps.length)
-    return empty(
-      heading,
-      "No statistics for these sites, steps and ranks. Widen or clear them above.",
-    );
+  const heading = `${capital(STATISTICS[data.stat])} of each site's ${tensor}`;
+  if (!data.tensors.includes(tensor)) {
+    const has = `It has them for: ${data.tensors.join(", ")}. Choose one under Tensor.`;
+    return empty(`Run ${options.run ?? page.params.run} has no statistics for ${tensor}`, has);
+  }
+  if (!steps.length) return nothingMatches(page, data, CARRIED_FILTERS);
   const end = (column) => steps[column] + bucket - 1;
-  const pins = data.marks.map((mark) => ({
-    column: steps.findIndex((_, c) => end(c) >= mark.step),
-    node: pin(mark),
-  }));
   const figure = grid(page, {
-    name: heading,
+    name: options.run ? `${options.run}: ${heading}` : heading,
     values: data.values,
     flags: data.flags,
     scale: options.colors ?? scale(page.params.scale, data.values),
+    rows: sites,
     columns: steps,
     axis: "step",
-    pins: pins.filter(({ column }) => column >= 0),
+    pins: pinsOver(data.marks, steps, bucket),
     rowHeight: sites.length > 40 ? 15 : 19,
     rowLabel: (row) =>
       h(
@@ -65,8 +64,14 @@ export function heatmapCard(data, page, options = {}) {
       options.open ? options.open(sites[row]) : page.go("site", { site: sites[row], tensor }),
     zoom: (first, last) => page.change({ steps: `${steps[first]}-${end(last)}` }),
   });
+  const pool = [
+    bucket > 1 && `${count(bucket)} steps`,
+    data.several_ranks && (page.params.ranks ? "the chosen ranks" : "all ranks"),
+    data.restarted && (page.params.attempts ? "the chosen attempts" : "all attempts"),
+  ].filter(Boolean);
   const notes = [
-    bucket > 1 && `A cell is the extreme of ${count(bucket)} steps. `,
+    options.note && `${options.note} `,
+    pool.length > 0 && `A cell is the extreme of ${pool.join(" and ")}. `,
     data.matched > sites.length && [
       `${sites.length} of ${count(data.matched)} sites: the first to go non-finite, and an even sample. `,
       page.view === "verdict"
@@ -74,5 +79,6 @@ export function heatmapCard(data, page, options = {}) {
         : page.view && "Narrow them with a pattern.",
     ],
   ].filter(Boolean);
-  return card(heading, figure, notes.length > 0 && hint(notes));
+  const scope = page.scope(CARRIED_FILTERS, options.run);
+  return card([heading, scope], figure, notes.length > 0 && hint(notes));
 }

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.fx.passes.infra.pass_manager import PassManager
 
-from debug_agent.adapters.core import recorder
+from debug_agent.adapters.core.record import recorder
 from debug_agent.adapters.torch import DebugPass
 from debug_agent.adapters.torch.graphs import record
 from debug_agent.adapters.torch.graphs.origins import Origin, origin_of

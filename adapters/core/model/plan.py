@@ -1,0 +1,278 @@
+"""A plan as this process uses it: frozen values, with patterns compiled."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.enums import ACTIONS
+from debug_agent.protos.health import HEALTH_FIGURES, Figure
+from debug_agent.protos.rules import KINDS
+from debug_agent.protos.rules.condition import Condition
+
+_UNKNOWN = "which this process's debug-agent does not know; install the agent's version there"
+
+
+class PlanError(ValueError):
+    """A plan that this version cannot follow."""
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Inclusive ranges of numbers; none at all means every number."""
+
+    spans: tuple[tuple[int, float], ...] = ()
+
+    @classmethod
+    def decode(cls, ranges: Iterable[wire.Range]) -> "Ranges":
+        return cls(tuple((r.first, r.last if r.HasField("last") else float("inf")) for r in ranges))
+
+    def __contains__(self, number: int) -> bool:
+        return not self.spans or any(first <= number <= last for first, last in self.spans)
+
+    def end_before(self, number: int) -> bool:
+        return bool(self.spans) and all(last < number for _, last in self.spans)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Globs, as the agent compiled them."""
+
+    regex: re.Pattern[str]
+
+    @classmethod
+    def decode(cls, text: str) -> "Pattern | None":
+        try:
+            return cls(re.compile(text, re.DOTALL)) if text else None
+        except re.error as error:
+            raise PlanError(f"a pattern does not compile: {error}") from None
+
+    def matches(self, name: str) -> bool:
+        return self.regex.fullmatch(name + ".") is not None
+
+
+@dataclass(frozen=True)
+class Selector:
+    match: Pattern | None
+    exclude: Pattern | None
+    type: Pattern | None
+    op: Pattern | None
+    source: tuple[tuple[str, Ranges], ...]
+
+    @classmethod
+    def decode(cls, message: wire.Selector) -> "Selector":
+        return cls(
+            Pattern.decode(message.match),
+            Pattern.decode(message.exclude),
+            Pattern.decode(message.type),
+            Pattern.decode(message.op),
+            tuple((s.file, Ranges.decode([s.lines])) for s in message.source),
+        )
+
+    @property
+    def chooses_ops(self) -> bool:
+        return self.op is not None or bool(self.source)
+
+    def covers(self, name: str, type_name: str) -> bool:
+        """Whether a site, or for an op its enclosing site, meets `match`, `exclude` and `type`."""
+        return (
+            (self.match is None or self.match.matches(name))
+            and (self.exclude is None or not self.exclude.matches(name))
+            and (self.type is None or self.type.matches(type_name))
+        )
+
+    def covers_op(self, op: str, source: str) -> bool:
+        if self.op is not None and not self.op.matches(op):
+            return False
+        path, _, line = source.rpartition(":")
+        return not self.source or any(
+            f"/{path}".endswith(f"/{file}") and line.isdecimal() and int(line) in lines
+            for file, lines in self.source
+        )
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    selector: Selector
+    patterns: tuple[str, ...]
+    actions: frozenset[str]
+    tensors: frozenset[str]
+    ranks: Ranges
+    steps: Ranges
+    every: int
+    runs: Pattern | None
+    enabled: bool
+    limit: int | None
+    expires_at: float | None
+    max_bytes: int | None
+    callback: str
+
+    @classmethod
+    def decode(cls, message: wire.Probe, actions: Collection[str] = ACTIONS) -> "Probe":
+        if unknown := set(message.actions).difference(actions):
+            raise PlanError(f"probe {message.name} has the action {min(unknown)!r}, {_UNKNOWN}")
+        return cls(
+            name=message.name,
+            selector=Selector.decode(message.selector),
+            patterns=tuple(message.patterns),
+            actions=frozenset(message.actions),
+            tensors=frozenset(message.tensors),
+            ranks=Ranges.decode(message.ranks),
+            steps=Ranges.decode(message.steps),
+            every=message.every or 1,
+            runs=Pattern.decode(message.runs),
+            enabled=message.enabled,
+            limit=message.limit if message.HasField("limit") else None,
+            expires_at=message.expires_at if message.HasField("expires_at") else None,
+            max_bytes=message.max_bytes if message.HasField("max_bytes") else None,
+            callback=message.callback,
+        )
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    probe: Probe
+    """Selects the rule's `tensors`, and the others that are needed to explain a firing."""
+    tensors: frozenset[str]
+    when: str
+    kind: type[Condition]
+    then: frozenset[str]
+    lookback: int
+    cooldown: int
+    limit: int
+    hold_bytes: int
+    enable: str
+    stop_seconds: float
+    message: bytes
+    """The whole `wire.Rule`, from which its condition reads its own keys."""
+    note: str = ""
+    checks: frozenset[str] = frozenset()
+    known_replicas: bool = False
+    figure: Figure | None = None
+    """The health figure that it judges in place of a statistic."""
+
+    @classmethod
+    def decode(cls, message: wire.Rule) -> "Rule":
+        probe = Probe.decode(message.watch, HEALTH_FIGURES)
+        if (kind := KINDS.get(message.when)) is None:
+            raise PlanError(f"rule {probe.name} has the condition {message.when!r}, {_UNKNOWN}")
+        context = kind.context | ({"input"} if "dump" in message.then else set())
+        if "grad" not in probe.tensors:
+            context -= {"input_grad"}
+        if (figure := HEALTH_FIGURES.get(message.stat)) and figure.divisor:
+            context |= {figure.divisor}
+        if message.note:
+            context = frozenset()
+        actions = {"watch", "histogram"} if kind.reads_histograms(message) else {"watch"}
+        return cls(
+            probe.name,
+            replace(probe, actions=frozenset(actions), tensors=probe.tensors | context),
+            probe.tensors,
+            message.when,
+            kind,
+            frozenset(message.then),
+            *(message.lookback, message.cooldown, message.limit, message.hold_bytes),
+            message.enable,
+            message.stop_seconds,
+            message.SerializeToString(deterministic=True),
+            *(message.note, frozenset(message.checks), message.known_replicas),
+            figure,
+        )
+
+    @property
+    def judges_new_weights(self) -> bool:
+        """Whether it reads weights as the update leaves them, and not as the step begins."""
+        return self.kind.reads_statistics and self.figure is None
+
+    def watches_note(self, key: str) -> bool:
+        """`loss` includes `loss.1`: each further line that calls backward has its own series."""
+        name, _, number = key.rpartition(".")
+        return bool(self.note) and (key == self.note or (name == self.note and number.isdecimal()))
+
+
+class Firing(NamedTuple):
+    rule: str
+    step: int
+    from_step: int
+    site: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Explain:
+    executions: bool = False
+    compilations: bool = False
+    print_ranks: Ranges | None = None
+
+    @classmethod
+    def decode(cls, message: wire.Explain) -> "Explain":
+        ranks = Ranges.decode(message.print_ranks) if message.prints else None
+        return cls(message.executions, message.compilations, ranks)
+
+    def prints_on(self, rank: int) -> bool:
+        return self.print_ranks is not None and rank in self.print_ranks
+
+
+@dataclass(frozen=True)
+class ListingOptions:
+    """One `[graph.NAME]` section."""
+
+    name: str
+    msg: str
+    show_src: bool
+    show_full_path: bool
+    show_all_frames: bool
+    path_filter: str
+    show_spec: bool
+
+    @classmethod
+    def decode(cls, message: wire.Graph) -> "ListingOptions":
+        return cls(*(getattr(message, field.name) for field in fields(cls)))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The defaults apply until an agent is found."""
+
+    hash: str = ""
+    probes: tuple[Probe, ...] = ()
+    step_source: str = "auto"
+    queue_row_bytes: int = 16 << 20
+    queue_tensor_bytes: int = 0
+    explain: Explain = Explain()
+    arm: Pattern | None = None
+    """None leaves it to the device; see `arms`."""
+    graphs: tuple[ListingOptions, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    from_step: int | None = None
+    firings: tuple[Firing, ...] = ()
+
+    @classmethod
+    def decode(cls, message: wire.Plan) -> "Plan":
+        return cls(
+            hash=message.hash,
+            probes=tuple(map(Probe.decode, message.probes)),
+            step_source=message.step_source,
+            queue_row_bytes=message.queue_row_bytes,
+            queue_tensor_bytes=message.queue_tensor_bytes,
+            explain=Explain.decode(message.explain),
+            arm=Pattern.decode(message.arm or "(?!)") if message.HasField("arm") else None,
+            graphs=tuple(map(ListingOptions.decode, message.graphs)),
+            rules=tuple(map(Rule.decode, message.rules)),
+            from_step=message.from_step if message.HasField("from_step") else None,
+            firings=tuple(
+                Firing(*(getattr(f, n) for n in Firing._fields)) for f in message.firings
+            ),
+        )
+
+    def has_action(self, action: str) -> bool:
+        """Whether any probe or rule has `action`, even a disabled one."""
+        probes = (*self.probes, *(rule.probe for rule in self.rules))
+        return any(action in probe.actions for probe in probes)
+
+    def arms(self, name: str, on_cpu: bool) -> bool:
+        """Whether `[compile] arm` gives a site a gated tap when a graph is traced."""
+        return on_cpu if self.arm is None else self.arm.matches(name)

@@ -1,0 +1,106 @@
+"""Each probe's state in this process: its counts, and whether it is on."""
+
+import time
+from collections.abc import Container, Iterable
+
+from debug_agent.adapters.core.model.identity import Identity
+from debug_agent.adapters.core.model.plan import Probe, Rule
+from debug_agent.adapters.native._kernel import Limits, Tally
+from debug_agent.protos.readings import Columns, Slot
+from debug_agent.protos.summary import HealthyRange
+
+
+class ProbeState(Tally):
+    """Counts survive an edit that leaves the probe itself unchanged."""
+
+    rule: Rule | None = None
+    limits: Limits | None = None
+    """`rule` and `limits` are set only for a rule, which sites treat as one more probe."""
+    shadow: "ProbeState | None" = None
+    """In lockstep, stands for this probe while it is off in this process only; see `Sites`."""
+    is_shadow = False
+    dumps_only_shards = False
+    off_reason = ""
+    """Turns the probe off while it would give a wrong answer in this process."""
+
+    def __init__(self, probe: Probe, on_behalf_of: str | None = None) -> None:
+        super().__init__()
+        self.probe = probe
+        self.on_behalf_of = on_behalf_of
+        """The rule whose dump this probe takes."""
+        self.woken = False
+        """Whether a rule's `enable` has turned the probe on."""
+        self.matched: set[str] = set()
+        self.steps = 0
+        self.had_its_step = False
+        """Whether a whole step has run in which the probe was due."""
+
+    def end_step(self, step: int) -> None:
+        self.had_its_step = self.had_its_step or self.is_due(step)
+        self.steps += self.seen
+        self.seen = False
+
+    def why_off(self, identity: Identity, step: int) -> str:
+        """Why the probe needs no hook any more; empty while it may still fire."""
+        probe = self.probe
+        if not (probe.enabled or self.woken):
+            return "disabled"
+        if self.off_reason:
+            return self.off_reason
+        if identity.rank not in probe.ranks:
+            return "not for this rank"
+        if probe.runs is not None and not probe.runs.matches(identity.run):
+            return "not for this run"
+        if probe.steps.end_before(step):
+            return "its steps are over"
+        if probe.limit is not None and self.steps >= probe.limit:
+            return f"reached its limit of {probe.limit} steps"
+        if probe.max_bytes is not None and self.bytes >= probe.max_bytes:
+            return "reached its max_bytes"
+        if probe.expires_at is not None and time.time() >= probe.expires_at:
+            return "expired"
+        return ""
+
+    def may_be_on_somewhere(self, run: str, step: int, enabled_by_rules: Container[str]) -> bool:
+        """The part of `why_off` that every process of a run answers alike, from the plan alone."""
+        probe = self.probe
+        return (
+            (probe.enabled or (self.rule is None and probe.name in enabled_by_rules))
+            and (probe.runs is None or probe.runs.matches(run))
+            and not probe.steps.end_before(step)
+        )
+
+    def make_shadow(self) -> "ProbeState":
+        if self.shadow is None:
+            self.shadow = ProbeState(self.probe)
+            self.shadow.rule, self.shadow.is_shadow = self.rule, True
+        return self.shadow
+
+    @property
+    def lacks(self) -> str:
+        """For a rule that has been given tensors: why it could judge none, or an empty string."""
+        return ""
+
+    def is_due(self, step: int) -> bool:
+        return step % self.probe.every == 0 and step in self.probe.steps
+
+    def may_fire(self, step: int) -> bool:
+        """For a rule: whether it is neither cooling down nor at its limit."""
+        return False
+
+    def suspects(self, reading: Columns) -> bool:
+        """For a rule: whether this one reading may make it fire."""
+        return False
+
+    def healthy_range(self, number: int, slot: Slot) -> HealthyRange:
+        """For a rule: the readings of this slot that it would not suspect."""
+        raise NotImplementedError
+
+
+Probes = tuple[ProbeState, ...]
+
+
+def explain_skip(probes: Iterable[ProbeState], reason: str) -> None:
+    """Makes `status` say why these probes give less than was asked for."""
+    for state in probes:
+        state.skip_reason = reason

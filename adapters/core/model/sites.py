@@ -1,0 +1,235 @@
+"""The places that can be probed, and what is asked of each of them now."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from debug_agent.adapters.core.model.identity import Identity
+from debug_agent.adapters.core.model.plan import Plan, Selector
+from debug_agent.adapters.core.model.probes import Probes, ProbeState
+from debug_agent.adapters.core.model.requests import SiteRequest
+from debug_agent.adapters.core.model.slots import SiteSlots, Slots
+from debug_agent.protos.diagnosis import nonfinite
+
+ROOT = nonfinite.ROOT
+MAX_SITES = 200_000
+
+
+@dataclass(eq=False)
+class Coverage:
+    """Shared by all sites that the same probes cover, so a step's cost does not grow with them."""
+
+    probes: Probes = ()
+    """Every probe whose selector covers the sites, even a disabled one."""
+    of_ops: bool = False
+    request: SiteRequest | None = None
+    """What is asked in the current step."""
+    may_activate: SiteRequest | None = None
+    """What may be asked in some coming step. Without it, the sites need no hook."""
+    ops_requested: bool = False
+    ops_may_activate: bool = False
+    """Whether the ops directly inside the sites are probed now, and whether they may be later."""
+    known: dict[Probes, SiteRequest] = field(default_factory=dict)
+
+    def select(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
+        probes = [*self.probes, *(state.shadow for state in self.probes if state.shadow)]
+        own = [state for state in probes if state.probe.selector.chooses_ops == self.of_ops]
+        for_ops = set(probes).difference(own)
+        self.request = self._request(tuple(state for state in own if state in due))
+        self.may_activate = self._request(tuple(state for state in own if state in live))
+        self.ops_requested = not for_ops.isdisjoint(due)
+        self.ops_may_activate = not for_ops.isdisjoint(live)
+
+    def _request(self, probes: Probes) -> SiteRequest | None:
+        if probes and probes not in self.known:
+            self.known[probes] = SiteRequest.of(probes)
+        return self.known.get(probes)
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    name: str
+    framework: str
+    type: str
+    source: str
+    enclosing: "Site | None" = None
+    """Set for an op site, whose `type` is then the op."""
+    coverage: Coverage = field(default_factory=Coverage)
+    slots: SiteSlots = field(default_factory=lambda: SiteSlots(Slots(), "", ""))
+
+    @property
+    def request(self) -> SiteRequest | None:
+        return self.coverage.request
+
+    @property
+    def probes(self) -> Probes:
+        return self.coverage.probes
+
+    def is_covered_by(self, selector: Selector) -> bool:
+        if self.enclosing is None:
+            return selector.covers(self.name, self.type)
+        return (
+            selector.chooses_ops
+            and selector.covers(self.enclosing.name, self.enclosing.type)
+            and selector.covers_op(self.type, self.source)
+        )
+
+
+class Sites:
+    """Binds the plan's probes to sites, and opens and shuts their gates from step to step.
+
+    In lockstep, all processes of the run must trace the same program. So the plan alone decides
+    what is traced: a probe that is off in this process only, because of its `ranks`, a limit or a
+    rule, is replaced by its shadow, which traces the same ops and drops their results.
+    """
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self.probes: Probes = ()
+        self.live: frozenset[ProbeState] = frozenset()
+        """The probes that may fire in this step or a later one."""
+        self.due: frozenset[ProbeState] = frozenset()
+        self.slots = Slots()
+        self.discovers = True
+        """Whether models that were not given to `attach` become sites when they run."""
+        self.needs_lockstep: Callable[[], bool] = lambda: False
+        """For an adapter to replace. It is asked before each step."""
+        self.in_lockstep = False
+        self._enabled_by_rules: set[str] = set()
+        self.on_ignored: Callable[[Site], None] = lambda site: None
+        """Called each time that a site past `MAX_SITES` is declared."""
+        self._unlisted: list[Site] = []
+        self._report = report
+        self._lock = threading.RLock()  # among the program's threads; none of ours takes it
+        self._sites: dict[tuple[object, ...], Site] = {}
+        self._names: dict[str, Site] = {}
+        self._covered: dict[ProbeState, list[Site]] = {}
+        self._coverages: dict[tuple[Probes, bool], Coverage] = {}
+        self._plan_changed = False
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def declare(
+        self, name: str, framework: str, type: str, source: str, enclosing: Site | None = None
+    ) -> Site:
+        """The site with this description, made and bound to the plan on first use."""
+        key = (name, framework, type, source, enclosing)
+        if (site := self._sites.get(key)) is not None:
+            return site
+        site = Site(*key, slots=SiteSlots(self.slots, name, type))
+        if len(self._sites) >= MAX_SITES:
+            self._report(
+                f"sites past the first {MAX_SITES} are ignored; keep step numbers and other "
+                "changing values out of site names"
+            )
+            self.on_ignored(site)
+            return site
+        with self._lock:
+            if key not in self._sites:
+                probes = tuple(state for state in self.probes if self._match(state, site))
+                site.coverage = self._coverage(probes, enclosing is not None)
+                self._sites[key] = site
+                if self._names.setdefault(name, site) is site:
+                    self._unlisted.append(site)
+        return self._sites[key]
+
+    def declare_op(
+        self, enclosing: Site, framework: str, op: str, ordinal: int, source: str
+    ) -> Site:
+        return self.declare(f"{enclosing.name}:{op}#{ordinal}", framework, op, source, enclosing)
+
+    def named(self, name: str) -> Site | None:
+        return self._names.get(name)
+
+    def all(self) -> list[Site]:
+        return list(self._sites.values())
+
+    def take_unlisted(self) -> list[Site]:
+        """The sites that have no row in the store yet, one for each name."""
+        with self._lock:
+            sites, self._unlisted = self._unlisted, []
+        return sites
+
+    def list_again(self) -> None:
+        self._unlisted = list(self._names.values())
+
+    def apply(self, plan: Plan, for_rules: Probes = ()) -> None:
+        """Call `select` afterwards. Only probes that are new are matched against the sites."""
+        with self._lock:
+            known = {state.probe: state for state in self.probes}
+            before = self.probes
+            self.probes = (*(known.get(p) or ProbeState(p) for p in plan.probes), *for_rules)
+            self._enabled_by_rules = {rule.enable for rule in plan.rules}
+            self._plan_changed = True
+            for state in set(before).difference(self.probes):
+                self._toggle(state, self._covered.pop(state, ()))
+            for state in [state for state in self.probes if state not in before]:
+                self._toggle(state, [site for site in self.all() if self._match(state, site)])
+            current = set(self.probes)
+            self._coverages = {k: v for k, v in self._coverages.items() if current.issuperset(k[0])}
+
+    def select(self, identity: Identity, step: int) -> bool:
+        """Sets the gates for `step`. Returns whether any `may_activate` can have changed."""
+        self.in_lockstep = self.needs_lockstep()
+        if not (self.probes or self._plan_changed):
+            return False
+        if self.in_lockstep:
+            live = frozenset(
+                state.make_shadow() if state.why_off(identity, step) else state
+                for state in self.probes
+                if state.may_be_on_somewhere(identity.run, step, self._enabled_by_rules)
+            )
+        else:
+            live = frozenset(state for state in self.probes if not state.why_off(identity, step))
+        due = frozenset(state for state in live if state.is_due(step))
+        changed, self._plan_changed = self._plan_changed or live != self.live, False
+        if changed or due != self.due:
+            self._set_gates(live, due)
+        return changed
+
+    def stand_in(self, plan: Plan, stand_ins: Probes) -> Callable[[], None]:
+        """Opens the gates for `stand_ins` alone, until the returned function is called."""
+        live, due, for_rules = self.live, self.due, self.probes[len(plan.probes) :]
+        self.apply(plan, for_rules + stand_ins)
+        self._set_gates(live.union(stand_ins), frozenset(stand_ins))
+
+        def restore() -> None:
+            self.apply(plan, for_rules)
+            self._set_gates(live, due)
+
+        return restore
+
+    def shut_gates(self) -> None:
+        """Replaces the lock first: in a forked child, a thread that is gone may still hold it."""
+        self._lock = threading.RLock()
+        self._set_gates(frozenset(), frozenset())
+
+    def _set_gates(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
+        with self._lock:
+            self.live, self.due = live, due
+            for coverage in list(self._coverages.values()):
+                coverage.select(live, due)
+
+    def _match(self, state: ProbeState, site: Site) -> bool:
+        selector = state.probe.selector
+        if covered := site.is_covered_by(selector):
+            self._covered.setdefault(state, []).append(site)
+            if selector.chooses_ops == (site.enclosing is not None):
+                state.matched.add(site.name)
+        return covered
+
+    def _toggle(self, state: ProbeState, sites: Iterable[Site]) -> None:
+        """Adds a probe to sites that lack it, or takes it from sites that have it."""
+        moves: dict[Coverage, Coverage] = {}
+        for site in sites:
+            if (old := site.coverage) not in moves:
+                others = tuple(other for other in old.probes if other is not state)
+                probes = others if state in old.probes else (*others, state)
+                moves[old] = self._coverage(probes, old.of_ops)
+            site.coverage = moves[old]
+
+    def _coverage(self, probes: Probes, of_ops: bool) -> Coverage:
+        if (coverage := self._coverages.get((probes, of_ops))) is None:
+            coverage = self._coverages[probes, of_ops] = Coverage(probes, of_ops)
+            coverage.select(self.live, self.due)
+        return coverage

@@ -1,0 +1,1 @@
+"""Turns what adapters see into readings, dumps, spans, events and callbacks; counts drops."""

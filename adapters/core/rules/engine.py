@@ -1,0 +1,240 @@
+"""Runs each rule on completed steps, on compilations, and on a timer."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from debug_agent.adapters.core.base.guard import Guard
+from debug_agent.adapters.core.model.plan import Plan
+from debug_agent.adapters.core.model.probes import ProbeState
+from debug_agent.adapters.core.model.sites import Sites
+from debug_agent.adapters.core.record.recorder import Recorder
+from debug_agent.adapters.core.record.step_readings import StepReadings
+from debug_agent.adapters.core.rules.judged import JudgedStep
+from debug_agent.adapters.core.rules.responses import Responses, Suspect
+from debug_agent.adapters.core.rules.stacks import all_stacks, stack_of
+from debug_agent.adapters.core.rules.state import RuleState
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.readings import Columns
+from debug_agent.protos.rules.condition import Finding, Progress
+
+MAX_LOOKBACK_READINGS = 100_000
+MAX_NOTICES = 100
+TICK_SECONDS = 0.1
+
+
+class RuleEngine:
+    """One thread judges at a time. Another that finds it busy goes on, rather than wait."""
+
+    def __init__(
+        self, guard: Guard, sites: Sites, recorder: Recorder, responses: Responses
+    ) -> None:
+        self.states: tuple[RuleState, ...] = ()
+        self.responses = responses
+        self.training_thread = 0
+        """The thread that began the last step; 0 before the first."""
+        self.on_step_end: Callable[[], None] = lambda: None
+        self.collectives: Callable[[], Sequence[object]] = tuple
+        """Returns this process's latest collectives, which are stored with a stall."""
+        self._guard = guard
+        self._sites = sites
+        self._recorder = recorder
+        self._turn = threading.RLock()
+        self._judging = False
+        self._lookback: deque[JudgedStep] = deque()
+        self._lookback_readings = 0
+        self._steps_begun = 0
+        self._ticking = False
+
+    def apply(self, plan: Plan) -> bool:
+        """Returns whether there is a new rule."""
+        known = {state.rule: state for state in self.states}
+        self.states = tuple(known.get(rule) or RuleState(rule) for rule in plan.rules)
+        if self.states and not self._ticking:
+            self._ticking = True
+            threading.Thread(target=self._tick, name="debug-agent rules", daemon=True).start()
+        return not known.keys() >= set(plan.rules)
+
+    def close(self) -> None:
+        self._ticking = False
+
+    @property
+    def reads_compilations(self) -> bool:
+        return any(state.rule.kind.reads_compilations for state in self._due())
+
+    @property
+    def stall_rule(self) -> wire.Rule | None:
+        """Of the `stall` rules that could fire now, the one with the shortest wait."""
+        step = self._recorder.readings.ref.step
+        due = self._due() if self._steps_begun else ()
+        rules = [s.condition.rule for s in due if s.rule.when == "stall" and s.may_fire(step)]
+        return min(rules, key=lambda rule: rule.after_seconds, default=None)
+
+    def begin_step(self) -> None:
+        self.training_thread = threading.get_ident()
+        self._steps_begun += 1
+        for state in self.states:
+            state.fired_before_step = state.fired
+
+    def end_step(self) -> None:
+        """Judges the step at once if it is complete, so that a firing can act before the next."""
+        self.on_step_end()
+        self.judge_step()
+
+    def judge_step(self) -> None:
+        with self._take_turn(0) as ours:
+            self._recorder.readings.ended = True
+            if ours:
+                self._judge_complete_steps()
+
+    def settle(self, patience: float = 0) -> None:
+        """Judges the steps whose results have arrived since they ended."""
+        waiting = [*list(self._recorder.outbox.recording.unjudged), *list(self._recorder.noted)]
+        if patience or any(readings.is_complete for readings in waiting):
+            with self._take_turn(patience) as ours:
+                if ours:
+                    self._judge_complete_steps()
+
+    def compiled(self, line: str, message: str, frames: str) -> None:
+        step = self._recorder.readings.ref.step
+        for state in self._due():
+            if finding := state.condition.after_compilation(step, line, message, frames):
+                self._fire(state, step, finding)
+
+    def foresee(self) -> Suspect | None:
+        """What a rule will fire on, going by the current step's readings so far."""
+        readings = self._recorder.readings
+        if not readings.alarmed or readings.ended:
+            return None
+        step = JudgedStep(readings, is_over=False)
+        for state in sorted(self._due(), key=lambda state: "replay" not in state.rule.then):
+            if step.size and state.may_fire(readings.ref.step):
+                columns = self._columns(step, state)
+                if len(columns.rows) and (finding := state.condition.foresee(columns)):
+                    return self.responses.suspect(state, step, finding)
+        return None
+
+    def report(self, state: ProbeState, finding: Finding) -> None:
+        """Fires a rule whose condition an adapter has checked itself."""
+        assert isinstance(state, RuleState)
+        self._fire(state, self._recorder.readings.ref.step, finding)
+
+    @contextmanager
+    def _take_turn(self, patience: float) -> Iterator[bool]:
+        """Yields whether the caller may judge: not while another thread does, nor in a signal
+        handler that has interrupted the judging."""
+        if not self._turn.acquire(timeout=patience):
+            yield False
+            return
+        interrupted, self._judging = self._judging, True
+        try:
+            yield not interrupted
+        finally:
+            self._judging = interrupted
+            self._turn.release()
+
+    def _due(self) -> list[RuleState]:
+        return [state for state in self.states if state in self._sites.due]
+
+    def _judge_complete_steps(self) -> None:
+        waiting = self._recorder.outbox.recording.unjudged
+        noted = [readings for readings in list(self._recorder.noted) if readings.is_complete]
+        for readings in dict.fromkeys(r for r in list(waiting) if r.is_complete):
+            while readings in waiting:  # `foresee` can cause it to be listed twice
+                waiting.remove(readings)
+            step = JudgedStep(readings)
+            try:
+                self._judge(step)
+            finally:
+                readings.held.clear()
+                readings.launches.clear()
+                if readings not in self._recorder.noted:
+                    readings.batch.clear()
+            self._remember(step)
+        for readings in noted:
+            self._recorder.noted.remove(readings)
+            self._judge_notes(readings)
+            readings.batch.clear()
+
+    def _columns(self, step: JudgedStep, state: RuleState) -> Columns:
+        rows, readings = step.rows[step.asked_by(state)], step.readings
+        own = readings.notes, readings.ref.step, readings.histograms, readings.layouts
+        return Columns(rows, self._recorder.slots, *own)
+
+    def _judge_notes(self, readings: StepReadings) -> None:
+        number = readings.ref.step
+        for state in self.states:
+            if not (state.is_due(number) and state in self._sites.live):
+                continue
+            for key in filter(state.rule.watches_note, list(readings.series)):
+                state.fired += 1
+                if finding := state.condition.after_note(number, key, readings.series[key]):
+                    first = number - state.rule.lookback
+                    past = [s for s in self._lookback if first <= s.readings.ref.step <= number]
+                    finding = finding._replace(details={"note": key, **finding.details})
+                    self._fire(state, number, finding, past, readings)
+
+    def _judge(self, step: JudgedStep) -> None:
+        readings = step.readings
+        for state in self.states:
+            kind = state.condition
+            is_wanted = kind.reads_statistics and (readings.alarmed or kind.reads_healthy_steps)
+            if not is_wanted or state.rule.note:
+                continue
+            columns = self._columns(step, state)
+            if len(columns.rows) and (finding := state.after_step(columns)):
+                past = list(self._lookback)[-state.rule.lookback :] if state.rule.lookback else []
+                self._fire(state, readings.ref.step, finding, [*past, step], readings)
+
+    def _remember(self, step: JudgedStep) -> None:
+        self._lookback.append(step)
+        self._lookback_readings += step.size
+        wanted = max((s.rule.lookback + bool(s.rule.note) for s in self.states), default=0)
+        while len(self._lookback) > wanted or self._lookback_readings > MAX_LOOKBACK_READINGS:
+            self._lookback_readings -= self._lookback.popleft().size
+
+    def _fire(
+        self,
+        state: RuleState,
+        step: int,
+        finding: Finding,
+        steps: Sequence[JudgedStep] = (),
+        readings: StepReadings | None = None,
+    ) -> None:
+        if finding.event != "rule":
+            state.notices += finding.event == "notice"
+            if state.notices <= MAX_NOTICES:
+                self.responses.store(state, finding, self._recorder.stamp(readings))
+        elif state.may_fire(step):
+            state.firings, state.fired_at = state.firings + 1, step
+            self.responses.respond(state, step, finding, steps, readings)
+
+    def _tick(self) -> None:
+        while self._ticking:
+            with self._guard:
+                self.settle()
+                # Start-up, before the first step, may take as long as it likes.
+                for state in self._due() if self._steps_begun else ():
+                    step = self._recorder.readings.ref.step
+                    finding = state.condition.on_tick(self._progress(state))
+                    if finding and state.may_fire(step):
+                        self._fire(state, step, self._with_stacks(finding))
+                self.responses.stopper.tick()
+            time.sleep(TICK_SECONDS)
+
+    def _with_stacks(self, finding: Finding) -> Finding:
+        details = dict(finding.details)
+        with self._guard:  # the firing is worth storing without them
+            details["threads"] = all_stacks()
+            details["collectives"] = self.collectives()
+        return finding._replace(details=details)
+
+    def _progress(self, state: RuleState) -> Progress:
+        visits = state.fired - state.fired_before_step
+        last = self._recorder.slots.get(state.last_slot)
+        return Progress(time.monotonic(), self._steps_begun, visits, last, self._training_stack)
+
+    def _training_stack(self) -> str:
+        return "\n".join(stack_of(self.training_thread))

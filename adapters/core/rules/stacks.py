@@ -1,0 +1,46 @@
+"""Python stacks as text: innermost frame first, each `file:line in name`, without our own."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+from debug_agent.adapters.core.transport.rows import utf8
+from debug_agent.protos.processes import is_installed
+
+MAX_FRAMES = 40
+MAX_THREADS = 64
+
+_OURS = f"{Path(__file__).parents[2]}/"
+
+
+def format_frames(stack: Iterable[tuple[FrameType, int]]) -> list[str]:
+    """A deep stack keeps its innermost frames, and beyond those only the user's own."""
+    frames = [
+        utf8(f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
+        for frame, line in stack
+        if not frame.f_code.co_filename.startswith(_OURS)
+    ]
+    outer = [frame for frame in frames[MAX_FRAMES:] if not is_installed(frame)]
+    return frames[:MAX_FRAMES] + outer[:MAX_FRAMES]
+
+
+def stack_of(thread: int) -> list[str]:
+    frame = sys._current_frames().get(thread)
+    return format_frames(traceback.walk_stack(frame)) if frame else []
+
+
+def all_stacks() -> dict[str, list[str]]:
+    """The stacks of the program's threads, by thread name."""
+    names = {thread.ident: utf8(thread.name) for thread in threading.enumerate()}
+    stacks: dict[str, list[str]] = {}
+    for ident, frame in sys._current_frames().items():
+        name = names.get(ident, str(ident))
+        if not name.startswith("debug-agent") and (
+            len(stacks) < MAX_THREADS or name == "MainThread"
+        ):
+            unique = f"{name} ({ident})" if name in stacks else name
+            stacks[unique] = format_frames(traceback.walk_stack(frame))
+    return stacks

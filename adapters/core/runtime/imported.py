@@ -1,0 +1,89 @@
+"""Asks the frameworks that the program has imported about their devices and collectives.
+
+Nothing here imports a framework, starts a device's runtime, or waits for a device.
+"""
+
+import json
+import sys
+from typing import Any
+
+COLLECTIVES_PER_GROUP = 32
+MAX_COLLECTIVES = 512
+
+_PACKAGES = (
+    *("numpy", "torch", "torch_xla", "triton", "jax", "jaxlib", "flax", "optax", "equinox", "tvm"),
+    *("transformers", "accelerate", "peft", "deepspeed", "lightning", "pytorch_lightning", "timm"),
+)
+
+
+def versions() -> dict[str, str]:
+    found = {name: _version(name) for name in _PACKAGES}
+    if (torch := _torch_with_gpus()) is not None:
+        found |= {"cuda": torch.version.cuda, "hip": torch.version.hip}
+    return {name: str(version) for name, version in found.items() if version}
+
+
+def _version(package: str) -> object:
+    # Not getattr, to which a lazy module would answer by importing. That of transformers keeps its
+    # version in `_objects`.
+    names = getattr(sys.modules.get(package), "__dict__", {})
+    return names.get("__version__") or names.get("_objects", {}).get("__version__")
+
+
+def devices() -> list[str]:
+    """The accelerators' names, or "cpu" if none is in use."""
+    names = [device.device_kind for device in _jax_accelerators()]
+    if (torch := _torch_with_gpus()) is not None:
+        names += map(torch.cuda.get_device_name, range(torch.cuda.device_count()))
+    return names or ["cpu"]
+
+
+def device_bytes() -> int | None:
+    """What tensors take on the current accelerator, by its allocator's own count."""
+    if (torch := _torch_with_gpus()) is not None:
+        counts = torch.cuda.memory_stats_as_nested_dict()
+        return int(counts.get("allocated_bytes", {}).get("all", {}).get("current", 0))
+    for device in _jax_accelerators()[:1]:
+        used: int | None = (device.memory_stats() or {}).get("bytes_in_use")
+        return used
+    return None
+
+
+def collectives() -> list[dict[str, Any]]:
+    """From PyTorch's flight recorder, oldest first: each process group's latest collectives, and
+    its first unfinished one."""
+    native = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
+    dumps = (getattr(native, n, None) for n in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
+    entries = [e for dump in dumps if dump for e in json.loads(dump()).get("entries", ())]
+    entries.sort(key=lambda entry: entry["time_created_ns"])
+    found = [_collective(entry) for entry in entries if not entry.get("is_p2p")]
+    last = {entry["group"]: entry["number"] for entry in found}
+    stuck = {entry["group"]: entry["number"] for entry in reversed(found) if not entry["done"]}
+    return [
+        entry
+        for entry in found
+        if last[entry["group"]] - entry["number"] < COLLECTIVES_PER_GROUP
+        or stuck.get(entry["group"]) == entry["number"]
+    ][-MAX_COLLECTIVES:]
+
+
+def _collective(entry: dict[str, Any]) -> dict[str, Any]:
+    inputs = list(zip(entry["input_dtypes"], entry["input_sizes"], strict=False))[:4]
+    return {
+        "group": str(entry["process_group"][0]),
+        "number": entry["collective_seq_id"],
+        "op": entry["profiling_name"].rpartition(":")[2],
+        "inputs": ", ".join(f"{dtype}{sizes}" for dtype, sizes in inputs),
+        "done": bool(entry["retired"]) or entry["state"] == "completed",
+    }
+
+
+def _torch_with_gpus() -> Any:
+    is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
+    return sys.modules["torch"] if is_initialized and is_initialized() else None
+
+
+def _jax_accelerators() -> list[Any]:
+    # JAX's public functions would start the back end, or wait for the lock of one that is starting.
+    backend = getattr(sys.modules.get("jax._src.xla_bridge"), "_default_backend", None)
+    return [] if backend is None or backend.platform == "cpu" else list(backend.local_devices())

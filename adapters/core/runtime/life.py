@@ -1,0 +1,179 @@
+"""How this process began and ended, and its memory in between, for the table `processes`.
+
+It installs no signal handler. The agent keeps the last report, and infers a kill if that report has
+no ending.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from debug_agent.adapters.core.base.guard import Guard
+from debug_agent.adapters.core.base.patches import Patches
+from debug_agent.adapters.core.model.clock import Clock
+from debug_agent.adapters.core.model.sites import Sites
+from debug_agent.adapters.core.rules.engine import RuleEngine
+from debug_agent.adapters.core.rules.stacks import stack_of
+from debug_agent.adapters.core.runtime import crash, imported
+from debug_agent.adapters.core.runtime.beginning import beginning
+from debug_agent.protos import wire_pb2 as wire
+
+MEMORY_STEPS = 32
+MEMORY_SECONDS = 0.02
+"""Of steps that are faster than this, only some are measured."""
+OVERDUE_SECONDS = 2.0
+OVERDUE_STEPS = 5
+"""A step is overdue once it has taken both that long, and as long as that many usual steps."""
+MAX_SAMPLE_SECONDS = 30.0
+
+_STATM = Path("/proc/self/statm")
+_HAS_STATM = _STATM.exists()
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+class Life:
+    def __init__(self, guard: Guard, clock: Clock, sites: Sites, rules: RuleEngine) -> None:
+        self._guard = guard
+        self._clock = clock
+        self._sites = sites
+        self._rules = rules
+        self._beginning = wire.Beginning()
+        self._knows_frameworks = False
+        self._memory: deque[tuple[int, int, int | None]] = deque(maxlen=MEMORY_STEPS)
+        self._next_measurement = 0.0
+        self._step: tuple[int, float] = (-1, 0.0)
+        """The step that the link's thread last saw, and since when."""
+        self._next_sample = 0.0
+        self._stack_sample = wire.Life()
+        self._wrapped_crash: wire.Ending | None = None
+        self._ending: wire.Ending | None = None
+
+    def begin(self) -> None:
+        self._beginning = beginning()
+        self._ask_frameworks()
+
+    def measure_memory(self) -> None:
+        """Runs on the training thread, at the end of each step."""
+        if (now := time.monotonic()) < self._next_measurement:
+            return
+        self._next_measurement = now + MEMORY_SECONDS
+        with self._guard:
+            if not self._knows_frameworks:  # `attach` may have come before their import
+                self._knows_frameworks = True
+                self._ask_frameworks()
+            if _HAS_STATM and (resident := _resident_bytes()):
+                self._memory.append((self._clock.current.step, resident, imported.device_bytes()))
+
+    def watch_exits(self, patches: Patches, send: Callable[[], None]) -> None:
+        """Covers the two ways to end that leave nothing for an `atexit` handler to find."""
+
+        def on_exit(original: Callable[..., Any], *args: Any) -> Any:
+            with self._guard:
+                error, caller = sys.exception(), sys._getframe(2).f_code.co_filename
+                if error is not None and args and args[0] and _is_wrapped_crash(error, caller):
+                    self._wrapped_crash = self._describe(error)
+            return original(*args)
+
+        def on_immediate_exit(original: Callable[..., Any], status: int) -> Any:
+            with self._guard:
+                if isinstance(status, int):
+                    self._ending = self._wrapped_crash or self._describe(None)
+                    self._ending.exit_code = status & 0xFF
+                    send()
+            return original(status)
+
+        patches.wrap(sys, "exit", on_exit)
+        patches.wrap(os, "_exit", on_immediate_exit)
+
+    def end(self, before_any_work: bool) -> bool:
+        """Call this at exit or `detach`. Returns whether the program has crashed."""
+        error = _uncaught()
+        ending = (error is None and self._wrapped_crash) or self._describe(error)
+        ending.before_any_work = before_any_work
+        self._ending, self._next_measurement = ending, 0.0
+        return ending.state == "crashed"
+
+    def describe(self) -> wire.Life:
+        """Runs on the link's thread."""
+        memory = [
+            wire.Memory(step=step, host_bytes=host, device_bytes=device)
+            for step, host, device in list(self._memory)
+        ]
+        life = wire.Life(beginning=self._beginning, memory=memory, ending=self._ending)
+        if self._ending is None:
+            with self._guard:
+                self._sample_if_overdue()
+            life.MergeFrom(self._stack_sample)
+            if (rule := self._rules.stall_rule) is not None:
+                life.pulse.beat, life.pulse.rule = int(time.monotonic()), rule.watch.name
+                life.pulse.after_seconds = rule.after_seconds
+        return life
+
+    def _sample_if_overdue(self) -> None:
+        """Samples the stack of a slow step: a hung rank is often killed before any rule fires."""
+        now, step, pace = time.monotonic(), self._clock.current.step, self._clock.pace
+        if step != self._step[0] or not self._rules.training_thread:
+            self._step, self._stack_sample = (step, now), wire.Life()
+            self._next_sample = now + max(OVERDUE_SECONDS, OVERDUE_STEPS / pace if pace else 0)
+        elif now >= self._next_sample:
+            self._next_sample = now + min(now - self._step[1], MAX_SAMPLE_SECONDS)
+            self._stack_sample = wire.Life(frames=stack_of(self._rules.training_thread))
+            self._stack_sample.collectives = _collectives()
+
+    def _ask_frameworks(self) -> None:
+        known = wire.Beginning(versions=imported.versions())
+        known.MergeFrom(self._beginning)
+        known.devices[:] = imported.devices()
+        self._beginning = known
+
+    def _describe(self, error: BaseException | None) -> wire.Ending:
+        now = time.time_ns()
+        if error is None:
+            return wire.Ending(state="finished", time=now)
+        ending = crash.describe(error, self._sites.all())
+        ending.state, ending.time = "crashed", now
+        with self._guard:
+            ending.collectives = _collectives()
+        if isinstance(error, KeyboardInterrupt):
+            ending.state, ending.signal = "killed", "SIGINT"
+        return ending
+
+
+def _uncaught() -> BaseException | None:
+    """The exception that is ending the program, unless it is an exit that the program chose."""
+    # `multiprocessing` runs its finalizers, as a `finally` runs `detach`, while it is in flight.
+    error = sys.exception()
+    if error is None and not hasattr(sys, "ps1"):
+        # Python keeps the exception that it has printed. So do pytest and debuggers, but theirs
+        # have not come up through the outermost frame.
+        last = getattr(sys, "last_value", None)
+        trace = getattr(last, "__traceback__", None)
+        error = last if trace is not None and trace.tb_frame.f_back is None else None
+    return error if isinstance(error, Exception | KeyboardInterrupt) else None
+
+
+def _is_wrapped_crash(error: BaseException, caller: str) -> bool:
+    """Hydra, `torch.multiprocessing.spawn` and their like catch a crash, and call `sys.exit(1)`.
+
+    Command-line parsers do the same with exceptions that only ask to exit, which are no crashes.
+    """
+    asks_for_exit = isinstance(error, SystemExit) or type(error).__name__ == "Abort"
+    asks_for_exit |= hasattr(error, "exit_code") or hasattr(error, "exitcode")
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and "-packages/" in caller and not asks_for_exit
+
+
+def _collectives() -> str:
+    return json.dumps(found) if (found := imported.collectives()) else ""
+
+
+def _resident_bytes() -> int:
+    """Catching OSError here would also swallow a TimeoutError from a signal handler."""
+    with _STATM.open("rb", buffering=0) as file:
+        return int(file.read(256).split()[1]) * _PAGE_BYTES

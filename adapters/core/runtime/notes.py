@@ -1,0 +1,141 @@
+"""`adapters.note`: scalars and short text, stored with the step."""
+
+import math
+import numbers
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from debug_agent.adapters.core.model.sites import Sites
+from debug_agent.adapters.core.record.recorder import Recorder
+from debug_agent.adapters.core.record.step_readings import Stamp, StepReadings
+from debug_agent.adapters.core.runtime.frameworks import Frameworks
+from debug_agent.adapters.core.runtime.steps import Steps
+from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, LOSS
+from debug_agent.protos.tables import MAX_NAME_CHARS
+
+MAX_TEXT_CHARS = 4096
+MAX_WAITING_LOSSES = 256
+
+
+def check_note(key: str, value: object) -> None:
+    """Raises the same error with or without an agent, so that starting one breaks nothing."""
+    if len(key) > MAX_NAME_CHARS:
+        raise ValueError(f"a note's key can have at most {MAX_NAME_CHARS} characters")
+    if isinstance(value, str):
+        if len(value) > MAX_TEXT_CHARS:
+            raise ValueError(f"the note {key!r} is over {MAX_TEXT_CHARS} characters; shorten it")
+    elif (shape := getattr(value, "shape", None)) is not None:
+        if math.prod(shape) != 1:
+            raise ValueError(
+                f"the note {key!r} has shape {tuple(shape)}; note a scalar, or use inspect"
+            )
+    elif value is not None and not isinstance(value, numbers.Real):
+        raise TypeError(f"the note {key!r} is a {type(value).__name__}; note a number or a string")
+
+
+class Notes:
+    def __init__(
+        self, recorder: Recorder, frameworks: Frameworks, steps: Steps, sites: Sites
+    ) -> None:
+        self.user_notes_loss = False
+        self.sums_loss = False
+        """Set by a trainer whose micro-batches each have a share of the step's loss."""
+        self._steps = steps
+        self._sites = sites
+        self._recorder = recorder
+        self._frameworks = frameworks
+        self._losses: deque[tuple[str, float, Stamp]] = deque()
+        """The automatic losses. They are held back, and dropped if the user notes a loss too."""
+        self._steps_with_loss = 0
+
+    def store(self, key: str, value: Any, stamp: Stamp | None = None) -> None:
+        """A value that has come late from a device brings the `stamp` of its own step."""
+        if self._steps.script:
+            self._steps.script.after_each_run(partial(self.store, key), value)
+            return
+        stamp = stamp or self._recorder.stamp()
+        if key == LOSS and not self.user_notes_loss:
+            self.user_notes_loss = True
+            self._losses.clear()
+            stamp.readings.notes.pop(LOSS, None)
+            stamp.readings.series.clear()
+
+        def arrived(scalar: Any) -> None:
+            number = float(scalar) if isinstance(scalar, numbers.Real) else None
+            text = str(scalar) if number is None and scalar is not None else None
+            self._recorder.row("notes", key, number, text, stamp=stamp)
+            if number is not None:
+                self._show_rules(stamp.readings, key, number)
+
+        self._fetch(key, value, stamp, arrived)
+
+    def store_loss(
+        self,
+        series: int,
+        value: Any,
+        unscale: Callable[[float], float] = float,
+        stamp: Stamp | None = None,
+    ) -> None:
+        """Notes the loss for the user. Each line that calls backward has its own `series`."""
+        if self.user_notes_loss or self._steps.script:
+            return
+        key, stamp = f"{LOSS}.{series}" if series else LOSS, stamp or self._recorder.stamp()
+
+        def arrived(scalar: Any) -> None:
+            if isinstance(scalar, numbers.Real) and not self.user_notes_loss:
+                self._losses.append((key, number := unscale(float(scalar)), stamp))
+                self._show_rules(stamp.readings, key, number)
+
+        self._fetch(key, value, stamp, arrived)
+        if len(self._losses) > MAX_WAITING_LOSSES:
+            self.release(everything=True)
+
+    def is_watched(self, key: str) -> bool:
+        return any(state.rule and state.rule.watches_note(key) for state in self._sites.due)
+
+    def end_step(self) -> None:
+        """The first losses wait a step longer: a note after the update belongs to the next step."""
+        self._steps_with_loss += bool(self._losses)
+        if self._steps_with_loss > 1:
+            self.release()
+
+    def release(self, everything: bool = False) -> None:
+        """Stores the losses of the steps that are complete."""
+        rows: dict[object, tuple[str, float, Stamp]] = {}
+        while self._losses and (everything or self._losses[0][2].readings.is_complete):
+            key, number, stamp = self._losses.popleft()
+            share_of = (key, stamp.readings) if self.sums_loss else stamp.seq
+            rows[share_of] = key, number + (rows[share_of][1] if share_of in rows else 0), stamp
+        for key, number, stamp in rows.values():
+            self._recorder.row("notes", key, number, None, stamp=stamp)
+
+    def _fetch(self, key: str, value: Any, stamp: Stamp, use: Callable[[Any], None]) -> None:
+        def arrived(scalar: Any) -> None:
+            use(scalar.item() if isinstance(scalar, np.ndarray | np.generic) else scalar)
+
+        def lost(_reason: str) -> None:
+            self._recorder.lose("notes")
+
+        readings, is_watched = stamp.readings, self.is_watched(key)
+        if is_watched and readings not in self._recorder.noted:
+            self._recorder.noted.append(readings)
+        if not (hasattr(value, "shape") and (owner := self._frameworks.owner(value))):
+            arrived(value)
+        elif is_watched or key in (LOSS, GRAD_SCALE):  # the rules need these to judge the step
+            self._recorder.await_result(readings, owner[1].fetch_later(value), arrived, lost)
+        else:
+            owner[1].fetch_later(value)(arrived, lost)
+
+    def _show_rules(self, readings: StepReadings, key: str, number: float) -> None:
+        if key == GRAD_SCALE or (key == LOSS and math.isfinite(readings.notes.get(key, 0))):
+            readings.notes[key] = number
+        if readings in self._recorder.noted:
+            values = readings.series.setdefault(key, [])
+            if values and self.sums_loss and key == LOSS and not self.user_notes_loss:
+                values[0] += number
+            elif len(values) < MAX_WAITING_LOSSES:
+                values.append(number)

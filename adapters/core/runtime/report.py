@@ -1,0 +1,118 @@
+"""What `status` shows about this process."""
+
+import difflib
+from dataclasses import dataclass, field
+
+from debug_agent.adapters.core.base.guard import Guard
+from debug_agent.adapters.core.base.weak import WeakKeys
+from debug_agent.adapters.core.model.clock import Clock
+from debug_agent.adapters.core.model.identity import IdentityResolver
+from debug_agent.adapters.core.model.probes import ProbeState
+from debug_agent.adapters.core.model.schedule import Schedule
+from debug_agent.adapters.core.model.sites import Site, Sites
+from debug_agent.adapters.core.record.recorder import Recorder
+from debug_agent.adapters.core.rules.engine import RuleEngine
+from debug_agent.adapters.core.runtime.frameworks import Frameworks
+from debug_agent.adapters.core.runtime.steps import Steps
+from debug_agent.adapters.core.transport.rows import utf8
+from debug_agent.protos import wire_pb2 as wire
+
+MAX_SITES_SEARCHED = 5000
+NO_REPLICAS = "there was no weight that DDP or DTensor is known to replicate"
+
+
+@dataclass(eq=False)
+class Reporter:
+    """Runs on the link's thread, five times a second."""
+
+    _guard: Guard
+    _clock: Clock
+    _resolver: IdentityResolver
+    _schedule: Schedule
+    _sites: Sites
+    _recorder: Recorder
+    _rules: RuleEngine
+    _frameworks: Frameworks
+    _steps: Steps
+
+    has_flushed_a_step: bool = False
+    _suggestions: WeakKeys[ProbeState, tuple[int, str]] = field(default_factory=WeakKeys)
+    """For a probe that matches nothing: how many sites were searched, and the result."""
+
+    def build(self) -> wire.Report:
+        identity, outbox, schedule = self._resolver.identity, self._recorder.outbox, self._schedule
+        return wire.Report(
+            identity=wire.Identity(run=utf8(identity.run), rank=identity.rank),
+            step=self._clock.current.step,
+            step_source=self._clock.source,
+            plan=schedule.plan.hash,
+            plan_step=schedule.applied_at,
+            rejected_plan=schedule.rejection[0],
+            rejected_because=schedule.rejection[1],
+            missed_step=schedule.missed_step,
+            steps_per_second=self._clock.pace,
+            world_size=self._resolver.world_size,
+            probes=[
+                self._probe(state, state.fired)
+                for state in self._sites.probes
+                if state.rule is None and state.on_behalf_of is None
+            ],
+            rules=[self._probe(state, state.firings) for state in self._rules.states],
+            frameworks=self._frameworks.describe(),
+            problems=[utf8(problem) for problem in list(self._guard.problems.values())],
+            records=outbox.records,
+            dropped=outbox.dropped,
+            queued_bytes=outbox.room.used + self._recorder.budget.used,
+        )
+
+    def _probe(self, state: ProbeState, fired: int) -> wire.ProbeReport:
+        return wire.ProbeReport(
+            name=state.probe.name,
+            matched=len(state.matched),
+            fired=fired,
+            dropped=state.dropped,
+            note=utf8(self._note(state)),
+        )
+
+    def _note(self, state: ProbeState) -> str:
+        if off := state.why_off(self._resolver.identity, self._clock.current.step):
+            return off
+        if state.skip_reason or state.fired:
+            return state.skip_reason or state.lacks
+        if (rule := state.rule) and rule.known_replicas:
+            alone = self._resolver.world_size <= 1
+            return "not for this run, which has one rank" if alone else NO_REPLICAS
+        if not state.probe.tensors:
+            needs = rule and (f"note {rule.note!r}" if rule.note else rule.kind.needs)
+            return f"there was no {needs}" if needs else ""
+        # `inspect` and op sites appear as they run, so only a whole step shows that none matches.
+        has_run = self._steps.has_ended_a_step or self.has_flushed_a_step
+        if not state.matched and (
+            state.had_its_step or (has_run and not state.probe.selector.chooses_ops)
+        ):
+            return self._matched_nothing(state)
+        if not state.had_its_step:
+            return "waiting for its first step"
+        return f"its sites have not run, or have no {' or '.join(sorted(state.probe.tensors))}"
+
+    def _matched_nothing(self, state: ProbeState) -> str:
+        """The search is slow, so it is repeated only when the sites have grown by a quarter."""
+        known = min(len(self._sites), MAX_SITES_SEARCHED)
+        searched, text = self._suggestions.get(state, (-1, ""))
+        if known > searched + max(searched, 0) // 4:
+            text = _nearest(state.probe.patterns, self._sites.all()[:known])
+            self._suggestions[state] = known, text
+        return text
+
+
+def _nearest(patterns: tuple[str, ...], sites: list[Site]) -> str:
+    if not sites:
+        return "matched nothing: no site is known; pass the model to attach, or call inspect"
+    names = sorted({site.name for site in sites if site.enclosing is None})
+    others = sorted({site.type for site in sites} | {site.source.split("/")[-1] for site in sites})
+    nearest = [
+        near
+        for pattern in patterns[:8]
+        for near in difflib.get_close_matches(pattern[:200], names + others, n=3, cutoff=0.5)
+    ]
+    return f"matched nothing; nearest: {', '.join(list(dict.fromkeys(nearest or names))[:5])}"

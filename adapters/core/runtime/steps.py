@@ -1,0 +1,238 @@
+"""What happens at the start and the end of a step, and in which order."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from debug_agent.adapters.core.base.guard import Guard
+from debug_agent.adapters.core.model.clock import Clock
+from debug_agent.adapters.core.model.identity import IdentityResolver, Placement
+from debug_agent.adapters.core.model.plan import Plan
+from debug_agent.adapters.core.model.schedule import Schedule
+from debug_agent.adapters.core.model.sites import Sites
+from debug_agent.adapters.core.record.recorder import Recorder
+from debug_agent.adapters.core.record.tensors import TensorRecorder
+from debug_agent.adapters.core.rules.engine import RuleEngine
+from debug_agent.adapters.core.runtime.explain import Explainer
+from debug_agent.adapters.core.runtime.frameworks import Frameworks
+
+NOT_IN_STEP = "off: the ranks were attached late, and their step numbers may not match"
+
+
+class Script(Protocol):
+    """Records what the program does while it captures a CUDA graph, to repeat at each replay."""
+
+    def model_called(self, model: object, name: str) -> None: ...
+
+    def signal(self, source: str, owner: object) -> None: ...
+
+    def after_each_run(self, use: Callable[[Any], None], value: object) -> None: ...
+
+
+@dataclass(eq=False)
+class Steps:
+    """Adapters report here what the program does. Plans take effect between steps."""
+
+    _guard: Guard
+    _clock: Clock
+    _resolver: IdentityResolver
+    _schedule: Schedule
+    _sites: Sites
+    _recorder: Recorder
+    _tensors: TensorRecorder
+    _rules: RuleEngine
+    _explainer: Explainer
+    _frameworks: Frameworks
+    _connect: Callable[[], None]
+
+    dormant: bool = True
+    """True until `attach` or the program's first work: launchers and helpers never connect."""
+    closed: bool = False
+    in_step: bool = False
+    has_ended_a_step: bool = False
+    script: Script | None = None
+    """While a script is set, no step begins or ends."""
+    after_end: Callable[[], None] = lambda: None
+    _announced_plan: str = ""
+    _model_has_run: bool = False
+    _placement: Placement | None = None
+    _shared_source: str | None = None
+    """After `join_late`: the source, if any, by which all ranks give a step the same number."""
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Only the program's threads take this lock, and a signal handler can re-enter it."""
+
+    @property
+    def number(self) -> int:
+        return self._clock.current.step
+
+    @property
+    def source(self) -> str:
+        return self._clock.source
+
+    @property
+    def plan(self) -> Plan:
+        return self._schedule.plan
+
+    @property
+    def offered(self) -> Plan:
+        """The newest plan, which may still be waiting for its step."""
+        return self._schedule.offered
+
+    def expect(self, source: str) -> None:
+        """Says that the program has `source`, so that those of lower priority stop counting."""
+        self._clock.expect(source)
+
+    def follows(self, source: str) -> bool:
+        return self._clock.follows(source)
+
+    def hand_over(self, old: object, new: object) -> None:
+        """If the signals of `old` count steps, those of `new` do from now on."""
+        self._clock.hand_over(old, new)
+
+    def join_late(self, updates: int | None) -> None:
+        """For a program that is already training, with its optimizer's count if that is known."""
+        self._shared_source = "" if updates is None else "optimizer"
+        if updates is not None:
+            self.expect("optimizer")
+            self._clock.current.step = updates
+
+    def wake(self) -> None:
+        if self.dormant:
+            with self.lock:
+                if self.dormant:
+                    self._connect()
+
+    def begin(self, called: str | None = None) -> None:
+        """Call this before any work that may be a step's first.
+
+        `called` names the site if the work is a call of its own, such as a request to a server. An
+        edit can take effect there when the step never ends.
+        """
+        may_be_overdue = called and self._schedule.waiting and not self._sites.in_lockstep
+        if self.script or (self.in_step and not may_be_overdue):
+            return
+        with self.lock:
+            self.wake()
+            if self.closed:
+                return
+            if not self.in_step:
+                self._open_step()
+            elif called and self._schedule.is_overdue(called, self._clock.pace):
+                self._open_step(overdue=True)
+
+    def signal(self, source: str, owner: object = None, number: int | None = None) -> None:
+        """Reports the end of a step according to `source`, which counts if it is the one in use."""
+        if self.script:
+            self.script.signal(source, owner)
+            return
+        with self.lock:
+            self.wake()
+            if not self.closed and self._clock.follows(source, owner):
+                self._next_step(number)
+
+    def model_called(self, model: object, name: str) -> None:
+        """Reports that an outermost model or function is about to run.
+
+        Where such calls count steps, a step lasts until the next call, to include its backward.
+        """
+        if self.script:
+            self.script.model_called(model, name)
+            return
+        with self.lock:
+            self.wake()
+            if not self.closed and self._clock.follows("model", model, name):
+                if self._model_has_run:
+                    self._next_step(None)
+                elif self.in_step and self._schedule.waiting:
+                    self.prepare()  # tracing has opened the step, but nothing has run in it
+                    self._announce_plan()
+                self._model_has_run = True
+            self.begin(name)
+
+    def restart(self) -> None:
+        """Counts from 0 again, since the steps so far turn out to have been set-up."""
+        self._clock.advance(0)
+        self._recorder.follow(self._clock.current)
+        self.has_ended_a_step, self._explainer.warming_up = False, True
+
+    def end(self) -> None:
+        """Closes the current step without starting the next."""
+        with self.lock:
+            if not self.in_step:
+                if self._recorder.noted:
+                    self._rules.judge_step()
+                return
+            self._frameworks.each(lambda adapter: adapter.end_step())
+            self._rules.end_step()
+            self.after_end()
+            self._tensors.measure_inputs = False
+            self.identify()
+            self._recorder.list_sites()
+            self._explainer.tally(now=False)
+            for state in self._sites.probes:
+                state.end_step(self.number)
+            self.in_step, self.has_ended_a_step, self._explainer.warming_up = False, True, False
+
+    def prepare(self, overdue: bool = False) -> None:
+        """Applies the plan that is due, and sets the gates for the current step."""
+        self.identify()
+        step, before, responses = self.number, self.plan, self._rules.responses
+        self._schedule.advance_to(step, overdue)
+        plan = self.plan
+        if plan.hash != before.hash:
+            self._explainer.forget()
+            self._clock.configure(plan.hash, plan.step_source)
+            self._recorder.follow(self._clock.current)
+        if plan is not before:
+            self._recorder.outbox.room.limit = plan.queue_row_bytes
+            self._recorder.budget.limit = plan.queue_tensor_bytes
+            self._tensors.measure_inputs |= self._rules.apply(plan)
+            self._sites.apply(plan, self._rules.states + responses.late_dumps)
+        if responses.prepare(step, self._sites.probes):
+            self._sites.apply(plan, self._rules.states + responses.late_dumps)
+        if self._shared_source is not None and self._resolver.world_size > 1:
+            for state in (s for s in self._rules.states if s.rule.when == "rank_drift"):
+                state.off_reason = NOT_IN_STEP * (self.source != self._shared_source)
+        if self._sites.select(self._resolver.identity, step):
+            self._frameworks.each(lambda adapter: adapter.rebind())
+
+    def identify(self) -> None:
+        """Finds the run and rank. It keeps asking, as a process group may start after `attach`."""
+        if self._placement is not None:
+            return
+        with self._guard:
+            answers = (adapter.placement() for adapter in self._frameworks.adapters.values())
+            self._placement = next((answer for answer in answers if answer is not None), None)
+            if self._placement is None and self.has_ended_a_step:
+                return  # the environment has been read already, and is slow to read
+            before = self._resolver.identity
+            self._resolver.update(self._placement)
+            if self._resolver.identity != before:
+                self._sites.list_again()
+
+    def _open_step(self, overdue: bool = False) -> None:
+        self.prepare(overdue)
+        self.in_step = True
+        self._announce_plan()
+        self._rules.begin_step()
+        self._frameworks.each(lambda adapter: adapter.begin_step())
+
+    def _next_step(self, number: int | None) -> None:
+        self.end()
+        self._clock.advance(number)
+        if number is not None and self._shared_source is not None:
+            self._shared_source = self.source
+        self._recorder.follow(self._clock.current)
+        self._model_has_run = False
+        self.prepare()
+        self._rules.responses.stopper.before_step(self.number)
+
+    def _announce_plan(self) -> None:
+        """Done at the plan's first work rather than when it is applied, so the rank is known."""
+        if self._announced_plan != self.plan.hash:
+            self._announced_plan = self.plan.hash
+            message, cause = f"config {self.plan.hash} took effect", "applied"
+            if (missed := self._schedule.missed_step) is not None:
+                message, cause = f"{message}, too late for step {missed}", "late"
+            self._recorder.event("config", message, cause=cause)

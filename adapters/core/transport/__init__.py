@@ -1,0 +1,1 @@
+"""The way to the agent: the bounded outbox, the encoding of batches, and the gRPC stream."""

@@ -1,0 +1,1 @@
+"""The rule `training_loop`: mistakes that raise no error. `checks` runs the other files' checks."""

@@ -1,0 +1,153 @@
+"""Qualifies a verdict of "no fault": whether anything was watched, and what was not.
+
+Once a process has left, the table `probes` says what each probe and rule saw. Until then, a probe's
+stored rows show that it worked. A rule stores nothing until it fires, so its config is checked
+against the sites that the run has listed.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from debug_agent.agent.analysis.why.coverage import stores_statistics
+from debug_agent.agent.analysis.why.run import RunReader
+from debug_agent.agent.config.rules import Rule
+from debug_agent.agent.config.schema import Probe
+from debug_agent.agent.config.trial import ListedSite, try_selection
+from debug_agent.agent.config.units import covers, format_ranges
+
+_SMALL_TABLES = ("events", "sites", "notes")
+# The beginnings of the notes that a process gives its probes and rules.
+_OFF_ON_PURPOSE = ("disabled", "not for this")
+_SAW_NOTHING = ("matched nothing", "its sites have not run", "waiting for", "there was no")
+
+
+class Watched(NamedTuple):
+    anything: bool
+    gaps: list[str]
+    """A sentence for each thing that was not watched, with its cause."""
+
+
+@dataclass(frozen=True)
+class _Extent:
+    """The configs, ranks, steps and sites that the store shows for the run."""
+
+    configs: list[str]
+    ranks: list[int]
+    last_step: int
+    sites: list[ListedSite] | None
+    """None if the list of sites has been lost."""
+
+
+def beside_a_fault(run: RunReader) -> Watched:
+    """For a run that has a fault: lists only the probes and rules that saw nothing."""
+    return Watched(True, [f"{title} {reason}" for title, reason in silent_sections(run).items()])
+
+
+def what_was_watched(run: RunReader) -> Watched:
+    measured = bool(run.rows(f"SELECT 1 FROM stats WHERE nan IS NOT NULL AND {run.scope} LIMIT 1"))
+    dropped = _dropped(run)
+    extent = _extent(run, sites_lost="sites" in dropped)
+    configs = [config for config in map(run.config, extent.configs) if config is not None]
+    # A section that was edited counts as working if any of its versions worked.
+    obstacles: dict[str, str | None] = {}
+    silent = silent_sections(run)
+    off: dict[str, str] = {}
+    rules: set[str] = set()
+    sections: dict[tuple[str, str], Probe | Rule] = {}
+    for config in configs:
+        for kind, named in (("probe", config.probe), ("rule", config.rule)):
+            sections |= {(f"{kind} {name!r}", repr(s)): s for name, s in named.items()}
+    for (title, _), section in sections.items():
+        if reason := _switched_off(run, section, extent):
+            off[title] = reason
+            continue
+        obstacle = silent.get(title) or _why_unwatched(run, section, extent, measured)
+        if obstacles.get(title, "") is not None:
+            obstacles[title] = obstacle
+        if obstacle is None and isinstance(section, Rule):
+            rules.add(section.when)
+
+    anything = measured or bool(rules)
+    # Sections that were switched off on purpose are reported only if nothing was watched.
+    said = obstacles if anything else off | obstacles
+    gaps = [f"{title} {obstacle}" for title, obstacle in said.items() if obstacle]
+    if count := dropped.get("stats"):
+        gaps.append(f"{count} rows of statistics were dropped; the table events says why")
+    has_the_rule = any(isinstance(s, Rule) and s.when == "nonfinite" for s in sections.values())
+    if not (measured or "nonfinite" in rules) and has_the_rule and silent:
+        gaps.append("no tensor was checked for NaN")
+    elif not (measured or "nonfinite" in rules):
+        gaps.append('no tensor was checked for NaN; a rule with when = "nonfinite" checks them all')
+    return Watched(anything, gaps)
+
+
+def silent_sections(run: RunReader) -> dict[str, str]:
+    """The probes and rules that saw nothing on any rank, by title, each with the reason."""
+    silent: dict[str, str] = {}
+    working: set[str] = set()
+    for row in run.counts:
+        title, note = f"{row['kind']} {row['name']!r}", row["note"] or ""
+        if note.startswith(_OFF_ON_PURPOSE) and not row["fired"]:
+            continue
+        if row["fired"] or (row["kind"] == "rule" and not note.startswith(_SAW_NOTHING)):
+            working.add(title)
+        elif note.startswith("matched nothing"):
+            silent[title] = note
+        else:
+            silent[title] = f"saw nothing ({note or 'no site gave it a tensor'})"
+    return {title: reason for title, reason in silent.items() if title not in working}
+
+
+def _dropped(run: RunReader) -> dict[str, int]:
+    sql = f"""
+        SELECT cause, sum(count)::BIGINT AS count FROM events
+        WHERE kind = 'dropped' AND {run.scope} GROUP BY cause
+    """
+    return {row["cause"]: row["count"] for row in run.rows(sql)}
+
+
+def _extent(run: RunReader, *, sites_lost: bool) -> _Extent:
+    tables = (f"SELECT config, rank, step, time FROM {t} WHERE {run.scope}" for t in _SMALL_TABLES)
+    sql = f"""
+        SELECT config, list(DISTINCT rank) AS ranks, max(step) AS last_step
+        FROM ({" UNION ALL ".join(tables)}) WHERE rank IS NOT NULL
+        GROUP BY config ORDER BY min(time)
+    """
+    rows = run.rows(sql)
+    steps = [*rows, *run.rows(f"SELECT max(step) AS last_step FROM stats WHERE {run.scope}")]
+    sites = [ListedSite(name, s["type"] or "", s["source"] or "") for name, s in run.sites.items()]
+    return _Extent(
+        [row["config"] for row in rows],
+        sorted({rank for row in rows for rank in row["ranks"]}),
+        max(row["last_step"] or 0 for row in steps),
+        None if sites_lost else sites,
+    )
+
+
+def _why_unwatched(
+    run: RunReader, section: Probe | Rule, extent: _Extent, measured: bool
+) -> str | None:
+    """Why a probe or rule that is meant for this run has watched nothing, or None."""
+    if section.tensors and extent.sites is not None:
+        trial = try_selection("", "", section, extent.sites)
+        if not trial.sites:
+            return trial.note if trial.unmatched else "matched no op that the run has listed"
+    if section.steps and min(first for first, _ in section.steps) > extent.last_step:
+        steps = format_ranges(section.steps)
+        return f"is for steps {steps}, and the last step that the store shows is {extent.last_step}"
+    if isinstance(section, Probe) and not measured:
+        tensors = " or ".join(section.tensors)
+        return f"stored no statistics: its sites did not run, or have no {tensors} that can be read"
+    return None
+
+
+def _switched_off(run: RunReader, section: Probe | Rule, extent: _Extent) -> str | None:
+    if not section.enabled:
+        return "is disabled"
+    if not section.is_for_run(run.name):
+        return f"is for other runs ({', '.join(section.runs)})"
+    if not any(covers(section.ranks, rank) for rank in extent.ranks):
+        return f"is for other ranks ({format_ranges(section.ranks)})"
+    if isinstance(section, Probe) and not stores_statistics(section):
+        return 'stores no statistics; add "stats" to its actions'
+    return None

@@ -1,0 +1,223 @@
+"""Fills the tables `processes` and `probes` from each process's reports and exit status."""
+
+import asyncio
+import json
+import time
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from debug_agent.agent.daemon.exits import Exit, exit_of, is_visible, signal_name
+from debug_agent.agent.daemon.ingest import Ingest
+from debug_agent.agent.daemon.peers import Peer, Peers
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.tables import MAX_NAME_CHARS
+
+RECONNECT_SECONDS = 5.0
+"""A process that this machine cannot see counts as dead after this long without a connection."""
+CLOSING_SECONDS = 1.0
+MEMORY_THINNING = 1.1
+"""Memory is stored at steps that are this factor apart, and for the last steps before the end."""
+MAX_MEMORY_ROWS = 64
+_MAX_COUNT = 2**63 - 1
+
+
+@dataclass
+class _Stored:
+    """What has been stored about one process."""
+
+    visible: bool
+    began: tuple[str, int] | None = None
+    """The run and rank under which its beginning was stored."""
+    memory_steps: set[int] = field(default_factory=set)
+    next_memory_step: float = 0
+    ended: str = ""
+    counts: wire.Report | None = None
+
+
+class ProcessLog:
+    def __init__(self, ingest: Ingest, peers: Peers) -> None:
+        self._ingest = ingest
+        self._peers = peers
+        self._stored: WeakKeyDictionary[Peer, _Stored] = WeakKeyDictionary()
+        self._vanished: dict[Peer, asyncio.Task[None]] = {}
+        self._closed = False
+
+    def observe(self, peer: Peer, before: wire.Report) -> None:
+        """Call this after each report and batch. `before` is the report that was replaced."""
+        if self._closed or not 0 < len(peer.report.identity.run) <= 8 * MAX_NAME_CHARS:
+            return
+        if (stored := self._stored.get(peer)) is None:
+            visible = is_visible(peer.hello.pid, peer.life.beginning.birth)
+            stored = self._stored[peer] = _Stored(visible)
+        if waiting := self._vanished.pop(peer, None):
+            waiting.cancel()
+        if stored.ended and not peer.life.HasField("ending"):  # only its connection was lost
+            stored.ended, stored.began = "", None
+        if before.plan != peer.report.plan and _has_worked(peer):
+            self._store_counts(peer, before, but=set(_by_name(peer.report)))
+        if peer.life.HasField("ending"):
+            self._end(peer, peer.life.ending)
+        elif _has_worked(peer):
+            self._begin(peer)
+            self._store_memory(peer, thinned=True)
+
+    def disconnected(self, peer: Peer) -> None:
+        if self._closed or (stored := self._stored.get(peer)) is None or len(peer.connections) > 1:
+            return
+        has_vanished = peer.life.HasField("beginning") and not peer.life.HasField("ending")
+        if has_vanished and not stored.ended and peer not in self._vanished:
+            now = time.time_ns()
+            if not self._check_exit(peer, now):  # at once, before its parent collects it
+                self._vanished[peer] = asyncio.create_task(self._await_exit(peer, now))
+        self._store_last_counts(peer)
+
+    async def close(self) -> None:
+        """Stores what is known of every process, since the agent is about to stop."""
+        if self._vanished:
+            await asyncio.wait(self._vanished.values(), timeout=CLOSING_SECONDS)
+        self._closed = True
+        for waiting in self._vanished.values():
+            waiting.cancel()
+        for peer, stored in list(self._stored.items()):
+            found = exit_of(peer.hello.pid, peer.life.beginning.birth) if stored.visible else None
+            # The interpreter's exit code, or a crash in its shutdown, comes after the last report.
+            if overrules := found and found.code and stored.ended == "finished":
+                stored.ended = ""
+            if found is not None and (overrules or not peer.life.HasField("ending")):
+                self._end(peer, _ending(peer, found, time.time_ns()))
+            self._store_last_counts(peer)
+
+    def _check_exit(self, peer: Peer, since: int) -> bool:
+        if self._stored[peer].visible:
+            found = exit_of(peer.hello.pid, peer.life.beginning.birth)
+        else:
+            found = Exit(None) if time.time_ns() - since > RECONNECT_SECONDS * 1e9 else None
+        if found is not None:
+            self._end(peer, _ending(peer, found, since))
+        return found is not None
+
+    async def _await_exit(self, peer: Peer, since: int) -> None:
+        pause = 0.001
+        while not self._check_exit(peer, since):
+            await asyncio.sleep(pause := min(pause * 1.5, 1))
+        del self._vanished[peer]
+        self._store_last_counts(peer)
+
+    def _begin(self, peer: Peer) -> None:
+        stored, identity, about = self._stored[peer], peer.report.identity, peer.life.beginning
+        if stored.began == (identity.run, identity.rank) or not peer.life.HasField("beginning"):
+            return
+        stored.began = identity.run, identity.rank
+        row = {
+            "command": about.command,
+            "versions": json.dumps(dict(about.versions), sort_keys=True),
+            "devices": json.dumps(about.devices[:]),
+            "git_commit": about.git_commit or None,
+            "environment": json.dumps(dict(about.environment), sort_keys=True),
+            "memory_limit": about.memory_limit or None,
+        }
+        self._store(peer, "began", row)
+
+    def _end(self, peer: Peer, ending: wire.Ending) -> None:
+        stored = self._stored[peer]
+        if stored.ended or ending.state not in ("finished", "crashed", "killed"):
+            return
+        if not _has_worked(peer) and (ending.state == "finished" or self._is_launcher(peer)):
+            return  # its first records may yet follow
+        stored.ended = ending.state
+        self._begin(peer)
+        self._store_memory(peer, thinned=False)
+        inputs = [{"path": x.path, "dtype": x.dtype, "shape": x.shape[:]} for x in ending.inputs]
+        texts = {
+            "exception": ending.exception,
+            "message": ending.message,
+            "frames": "\n".join(ending.frames),
+            "site": ending.site,
+            "inputs": json.dumps(inputs) if inputs else "",
+            "signal": ending.signal,
+            "collectives": ending.collectives,
+        }
+        row: dict[str, Any] = {key: text for key, text in texts.items() if text}
+        if ending.HasField("exit_code"):
+            row["exit_code"] = ending.exit_code
+        self._store(peer, ending.state, row | {"time": ending.time})
+        self._ingest.commit_soon()
+
+    def _is_launcher(self, peer: Peer) -> bool:
+        """A process that fails before any work counts as a launcher if another process has its
+        rank, or if other processes exist and it reports no peers. Otherwise it is a rank."""
+        ranks = {other.report.identity.rank for other in self._peers if other is not peer}
+        replaced = peer.report.identity.rank in ranks or (ranks and peer.report.world_size <= 1)
+        return peer.life.ending.before_any_work and bool(replaced)
+
+    def _store_memory(self, peer: Peer, *, thinned: bool) -> None:
+        stored = self._stored[peer]
+        for sample in peer.life.memory[-MAX_MEMORY_ROWS:]:
+            too_soon = thinned and sample.step < stored.next_memory_step
+            if too_soon or sample.step in stored.memory_steps:
+                continue
+            stored.memory_steps.add(sample.step)
+            stored.next_memory_step = sample.step * MEMORY_THINNING
+            row = {"step": sample.step, "host_bytes": sample.host_bytes}
+            if sample.HasField("device_bytes"):
+                row["device_bytes"] = sample.device_bytes
+            self._store(peer, "memory", row)
+
+    def _store_last_counts(self, peer: Peer) -> None:
+        stored = self._stored[peer]
+        if stored.counts != peer.report and (stored.began or _has_worked(peer)):
+            stored.counts = peer.report
+            self._store_counts(peer, peer.report)
+            self._ingest.commit_soon()
+
+    def _store_counts(
+        self, peer: Peer, report: wire.Report, but: Container[tuple[str, str]] = ()
+    ) -> None:
+        for (kind, name), entry in _by_name(report).items():
+            if (kind, name) not in but:
+                counts = {"matched": entry.matched, "fired": entry.fired, "dropped": entry.dropped}
+                row = {
+                    "kind": kind,
+                    "name": name,
+                    "note": entry.note or None,
+                    "config": report.plan,
+                }
+                self._record(
+                    peer, "probes", row | {k: min(n, _MAX_COUNT) for k, n in counts.items()}
+                )
+
+    def _store(self, peer: Peer, event: str, row: Mapping[str, Any]) -> None:
+        self._record(peer, "processes", {"event": event, "pid": peer.hello.pid, **row})
+
+    def _record(self, peer: Peer, table: str, row: Mapping[str, Any]) -> None:
+        report, now = peer.report, time.time_ns()
+        # The process numbers its own rows. The agent's clock puts these after them, and in order.
+        stamp = {"step": report.step, "seq": now, "time": now, "config": report.plan}
+        origin = peer.origin(report.identity.rank)
+        self._ingest.record(report.identity.run, origin, {**stamp, **row}, table)
+
+
+def _has_worked(peer: Peer) -> bool:
+    """Whether the process has sent records. Until then, its run and rank may still change."""
+    return (peer.report.identity.run, peer.report.identity.rank) in peer.attempts
+
+
+def _by_name(report: wire.Report) -> dict[tuple[str, str], wire.ProbeReport]:
+    kinds = ("probe", report.probes), ("rule", report.rules)
+    return {(kind, entry.name): entry for kind, entries in kinds for entry in entries}
+
+
+def _ending(peer: Peer, found: Exit, when: int) -> wire.Ending:
+    """Builds the ending from the exit status, for a process that did not report one."""
+    if found.code is not None and found.code >= 0:
+        return wire.Ending(state="finished", time=when, exit_code=found.code)
+    name = "" if found.code is None else signal_name(-found.code)
+    return wire.Ending(
+        state="killed",
+        time=when,
+        signal=name,
+        frames=peer.life.frames,
+        collectives=peer.life.collectives,
+    )

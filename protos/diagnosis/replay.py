@@ -1,0 +1,31 @@
+"""What running a failing call again has shown. It is stored as the `details` of an event."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+EVENT = "replay"
+
+
+class Replay(NamedTuple):
+    outcome: Literal["repeats", "gone", "not run"]
+    reason: str = ""
+    """Why it was not run, with the remedy if there is one."""
+    op: str = ""
+    """The op that made the first NaN or inf which reached the call's results."""
+    phase: str = ""
+    part: Literal["model", "loss", "update"] = "model"
+    """`loss` is any code outside the modules, and `update` what follows the backward pass."""
+    site: str = ""
+    """The innermost site around the op."""
+    iteration: int | None = None
+    """In a loop over layers, which one."""
+    frames: Sequence[str] = ()
+    """The op's, innermost first, each `file:line in name`."""
+    operands: str = ""
+    """A description of what the op was given."""
+    was_given: bool = False
+    """Whether an operand from outside, such as a label, was already not finite."""
+    was_compiled: bool = False
+    """Whether the program ran compiled code where the replay has run single ops."""
+    higher_precision: Literal["repeats", "gone", ""] = ""
+    """Empty if that could not be tried."""

@@ -1,0 +1,110 @@
+"""What a kind of rule declares, and what it can react to. It only answers, and writes nowhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.arrays import np
+from debug_agent.protos.health import HEALTH_FIGURES
+from debug_agent.protos.summary import HealthyRange
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from debug_agent.protos.readings import Columns, Slot
+
+
+class Finding(NamedTuple):
+    """A condition is met. The engine decides whether the rule may fire."""
+
+    message: str
+    details: Mapping[str, object]
+    site: str | None = None
+    row: int | None = None
+    """The reading that shows it, as a position in the `Columns`."""
+    frames: str | None = None
+    event: str = "rule"
+    """Another kind of event, such as "notice", is only stored: the rule does not fire."""
+
+
+class Progress(NamedTuple):
+    """How far the program has come, as one rule sees it."""
+
+    time: float
+    steps: int
+    visits: int
+    """How many tensors the rule's sites have had in the current step."""
+    last: Slot | None
+    stack: Callable[[], str]
+
+
+class Condition:
+    """One instance for each rule in each process. It may remember earlier steps."""
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The config keys that this kind has beside the common ones, with their defaults."""
+    note_defaults: ClassVar[Mapping[str, Any] | None] = None
+    """In place of `defaults` for a rule with the key `note`. None if it cannot watch a note."""
+    needs: ClassVar[str] = ""
+    """For a kind that watches no site: what `status` says is missing while it sees nothing."""
+    cools_itself: ClassVar[bool] = False
+    """Whether it applies `cooldown` to each subject apart, so that none silences another."""
+    context: ClassVar[frozenset[str]] = frozenset()
+    """Kinds of tensor that it watches beside `tensors`, only to explain a finding."""
+    reads_statistics: ClassVar[bool] = False
+    reads_healthy_steps: ClassVar[bool] = False
+    """Otherwise `after_step` is only called for a step with a reading outside `bounds`."""
+    reads_compilations: ClassVar[bool] = False
+    compared_by_agent: ClassVar[bool] = False
+    """Whether ranks send the agent their checksums, for it to judge."""
+
+    def __init__(self, rule: wire.Rule) -> None:
+        self.rule = rule
+        self.fields: tuple[str, ...] = ("numel",)
+        """The statistic that `bounds` apply to, as for `Columns.values`."""
+        self.bounds: NDArray[np.float64] = np.array([[-np.inf, np.inf]])
+        """The lowest and highest healthy value for each slot; the last row serves all later slots.
+        Native code checks every reading against them, which is all that a healthy step costs."""
+
+    @classmethod
+    def reads_histograms(cls, rule: wire.Rule) -> bool:
+        """Whether the rule's tensors are also counted, for `Columns.histogram`. `bounds` do not
+        apply to histograms, so such a rule must read healthy steps, as one on a figure does."""
+        figure = HEALTH_FIGURES.get(rule.stat)
+        return figure is not None and figure.action == "histogram"
+
+    def suspects(self, columns: Columns) -> NDArray[np.bool_]:
+        """Which readings may make the rule fire. Their tensors are held for its dump."""
+        low, high = self.bounds[np.minimum(columns.rows["slot"], len(self.bounds) - 1)].T
+        values = columns.values(self.fields)
+        outside: NDArray[np.bool_] = (values < low) | (values > high)
+        return outside & columns.are_of(self.rule.watch.tensors) if outside.any() else outside
+
+    def healthy_range(self, number: int, slot: Slot) -> HealthyRange:
+        """`suspects` for one slot, for a device that has to decide alone what to hold."""
+        return HealthyRange(self.fields, *self.bounds[min(number, len(self.bounds) - 1)].tolist())
+
+    def first_suspect(self, columns: Columns) -> int | None:
+        rows = np.flatnonzero(self.suspects(columns))
+        return int(rows[columns.rows["seq"][rows].argmin()]) if len(rows) else None
+
+    def after_step(self, columns: Columns) -> Finding | None:
+        """Also called while the rule is cooling down, so that it can go on learning."""
+        return None
+
+    def foresee(self, columns: Columns) -> Finding | None:
+        """`after_step` for a step that is still running. It must learn nothing."""
+        return None
+
+    def after_note(self, step: int, key: str, values: Sequence[float]) -> Finding | None:
+        """Given all that one step has noted under one key."""
+        return None
+
+    def after_compilation(self, step: int, line: str, message: str, frames: str) -> Finding | None:
+        return None
+
+    def on_tick(self, progress: Progress) -> Finding | None:
+        """Called ten times a second, on a background thread, once the first step has begun."""
+        return None

@@ -1,0 +1,26 @@
+"""`when = "recompiles"`: one line of the program compiles `count` times within `window` steps."""
+
+from collections import deque
+from typing import Any, ClassVar
+
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.rules.condition import Condition, Finding
+
+
+class Kind(Condition):
+    defaults: ClassVar[dict[str, Any]] = {"count": 5, "window": 20}
+    reads_compilations = True
+
+    def __init__(self, rule: wire.Rule) -> None:
+        super().__init__(rule)
+        self._steps: dict[str, deque[int]] = {}
+        """For each line, the steps of its latest compilations."""
+
+    def after_compilation(self, step: int, line: str, message: str, frames: str) -> Finding | None:
+        count, window = self.rule.count, self.rule.window
+        steps = self._steps.setdefault(line, deque(maxlen=min(count, 1 << 20)))
+        steps.append(step)
+        if len(steps) < count or step - steps[0] >= window:
+            return None
+        summary = f"{len(steps)} compilations within {window} steps; the last: {message}"
+        return Finding(summary, {"source": line}, frames=frames)

@@ -1,0 +1,108 @@
+"""`when = "spike"`: a statistic is `factor` times its own median over the last `window` steps, or
+a note rises by `factor` times its own recent spread."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.arrays import np
+from debug_agent.protos.diagnosis.spikes import Series
+from debug_agent.protos.rules.condition import Condition, Finding
+from debug_agent.protos.summary import SELECTABLE
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from debug_agent.protos.readings import Columns
+
+MIN_HISTORY = 5
+
+
+class Kind(Condition):
+    defaults: ClassVar[dict[str, Any]] = {
+        "tensors": ["output"],
+        "stat": "absmax",
+        "factor": 10,
+        "window": 20,
+    }
+    note_defaults: ClassVar[dict[str, Any]] = {"factor": 10, "window": 20}
+    reads_statistics = reads_healthy_steps = cools_itself = True
+
+    def __init__(self, rule: wire.Rule) -> None:
+        super().__init__(rule)
+        self.fields = SELECTABLE.get(rule.stat, self.fields)
+        self._history = np.full((0, rule.window), np.nan)
+        """A row for each slot: its largest magnitude in each recent step, newest first."""
+        self._rows: dict[int, int] = {}
+        self._series: dict[str, Series] = {}
+        self._fired_at: dict[tuple[str, str], int] = {}
+
+    def after_step(self, columns: Columns) -> Finding | None:
+        finding, values = None, columns.values(self.fields)
+        suspects = np.flatnonzero(self.suspects(columns))
+        in_order = suspects[columns.rows["seq"][suspects].argsort()].tolist()
+        # The later sites have mostly inherited the spike, so they cool down with the first.
+        new = [row for row in in_order if self._is_new(columns.step, columns.slot(row).site)]
+        for row in new[:1]:
+            stat, slot, value = self.rule.stat, columns.slot(row), float(values[row])
+            history = self._history[self._rows[int(columns.rows["slot"][row])]]
+            history = history[~np.isnan(history)]
+            message = (
+                f"{stat} of {slot} is {value:.6g}, {abs(value) / np.median(history):.3g} times "
+                f"its median over {len(history)} steps"
+            )
+            finding = Finding(message, {"stat": stat, "value": value}, slot.site, row)
+        if (known := ~np.isnan(values)).any():
+            self._learn(columns.rows["slot"][known], np.abs(values[known]))
+        return finding
+
+    def after_note(self, step: int, key: str, values: Sequence[float]) -> Finding | None:
+        if not all(map(math.isfinite, values)):
+            return None
+        series = self._series.setdefault(key, Series(self.rule.factor, self.rule.window))
+        if (spike := series.add(value := max(values))) is None:
+            return None
+        event = "rule" if spike.is_serious else "notice"
+        if not self._is_new(step, key, event):
+            return None
+        message = (
+            f"the {key} rose to {value:.4g}, from about {spike.usual:.4g} "
+            f"with a spread of {spike.spread:.2g}"
+        )
+        return Finding(message, {"value": value, "usual": spike.usual}, event=event)
+
+    def _is_new(self, step: int, subject: str, event: str = "rule") -> bool:
+        """If so, the subject's cooldown starts."""
+        if 0 <= step - self._fired_at.get((subject, event), step + 1) <= self.rule.cooldown:
+            return False
+        self._fired_at[subject, event] = step
+        return True
+
+    def _learn(self, slots: Any, magnitudes: Any) -> None:
+        slots, inverse = np.unique(slots, return_inverse=True)
+        largest = np.zeros(len(slots))
+        np.maximum.at(largest, inverse, magnitudes)
+        rows = [self._rows.setdefault(slot, len(self._rows)) for slot in slots.tolist()]
+        self._history = _with_rows(self._history, len(self._rows), np.nan)
+        self.bounds = _with_rows(self.bounds, slots[-1] + 2, self.bounds[-1])
+        history = self._history[rows] = np.column_stack([largest, self._history[rows, :-1]])
+        # `np.nanmedian` is many times slower. Sorting puts the NaN of missing steps last.
+        ordered, steps = np.sort(history), np.count_nonzero(~np.isnan(history), axis=1)
+        middle = np.take_along_axis(ordered, np.column_stack([(steps - 1) // 2, steps // 2]), 1)
+        # Values that start near zero outgrow their median. So until the window is full, a spike
+        # must also be `factor` times the latest value.
+        latest = np.where(steps < self.rule.window, largest, 0)
+        with np.errstate(over="ignore"):
+            limit = self.rule.factor * np.maximum(middle.mean(axis=1), latest)
+        limit[(steps < min(MIN_HISTORY, self.rule.window)) | (limit == 0)] = np.inf
+        self.bounds[slots] = np.column_stack([-limit, limit])
+
+
+def _with_rows(table: NDArray[np.float64], count: int, filling: Any) -> NDArray[np.float64]:
+    """`table`, with room for at least `count` rows."""
+    if len(table) >= count:
+        return table
+    return np.vstack([table, np.full((count, table.shape[1]), filling)])

@@ -1,0 +1,16 @@
+"""`when = "training_loop"`: mistakes that raise no error. adapters/torch/loop/ looks for them."""
+
+from typing import Any, ClassVar
+
+from debug_agent.protos.rules.condition import Condition
+
+CHECKS = (
+    *("unoptimized", "unused", "no_gradient", "no_update"),
+    *("uncleared", "eval_mode", "optimizer_reset", "same_batch"),
+)
+
+
+class Kind(Condition):
+    defaults: ClassVar[dict[str, Any]] = {"checks": list(CHECKS)}
+    needs = "update by a PyTorch optimizer"
+    cools_itself = True

@@ -1,0 +1,150 @@
+"""Each kind of rule on its own: columns go in, and a finding comes out."""
+
+import dataclasses
+import shutil
+import statistics
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from debug_agent.adapters.native import summarize_array
+from debug_agent.protos import rules
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.readings import READING, Columns, Slot
+from debug_agent.protos.rules.condition import Progress
+from debug_agent.protos.summary import SELECTABLE, Summary, unmeasured
+
+SLOTS = {
+    0: Slot("a", "output", "", "forward", "Linear"),
+    1: Slot("b", "input", "0", "forward", "Linear"),
+    7: Slot("b", "output", "", "forward", "Linear"),
+}
+
+
+def rule(when, **keys):
+    return rules.KINDS[when](wire.Rule(watch=wire.Probe(tensors=["output"]), when=when, **keys))
+
+
+def columns(*tensors):
+    """Each is a slot with its values, or with None if they cannot be read."""
+    rows = [
+        (slot, 0, 0, 0, 0, seq, 0, Summary.unpack(packed(values)))
+        for seq, (slot, values) in enumerate(tensors)
+    ]
+    return Columns(np.array(rows, READING), SLOTS, {})
+
+
+def packed(values):
+    return unmeasured(3) if values is None else summarize_array(np.array(values, np.float64))
+
+
+@pytest.mark.parametrize("stat", SELECTABLE)
+def test_a_threshold_compares_each_statistic(stat):
+    finite = np.array([-7.0, 0, 0, 2, 3])
+    figures = {"nan": 1, "inf": 3, "zeros": 2, "absmax": 7, "l2": np.linalg.norm(finite)}
+    value = figures.get(stat) or getattr(np, stat)(finite)
+    step = columns((0, [*finite, np.nan, np.inf, np.inf, -np.inf]))
+    assert (
+        rule("threshold", stat=stat, below=value - 0.1, above=value + 0.1).after_step(step) is None
+    )
+    for keys in ({"above": value - 0.1}, {"below": value + 0.1}):
+        finding = rule("threshold", stat=stat, **keys).after_step(step)
+        assert finding.details == {"stat": stat, "value": pytest.approx(value)}
+
+
+def test_a_threshold_takes_the_first_of_its_own_measured_tensors():
+    step = columns((0, None), (1, [50]), (7, [9]), (0, [99]))
+    finding = rule("threshold", stat="max", above=5).after_step(step)
+    assert (finding.row, finding.message) == (2, "max of the output of b is 9, above 5")
+    assert rule("threshold", stat="zeros", below=1).after_step(columns((0, None))) is None
+
+
+@pytest.mark.parametrize("window", [1, 4, 9])
+def test_a_spike_agrees_with_a_plain_median_of_each_site(window):
+    chance, spike = (
+        np.random.default_rng(window),
+        rule("spike", stat="mean", factor=3, window=window),
+    )
+    history, fired = {0: [], 7: []}, 0
+    for step in range(300):
+        tensors = [(int(s), chance.standard_cauchy()) for s in chance.choice([0, 7], 3)]
+        expected = [
+            row
+            for row, (slot, value) in enumerate(tensors)
+            if len(history[slot]) >= min(5, window)
+            and abs(value) > 3 * statistics.median(history[slot][-window:])
+            and (len(history[slot]) >= window or abs(value) > 3 * history[slot][-1])
+        ]
+        shown = columns(*((slot, [value]) for slot, value in tensors))
+        finding = spike.after_step(dataclasses.replace(shown, step=step))
+        assert (finding and finding.row) == next(iter(expected), None)
+        fired += finding is not None
+        for slot in {slot for slot, _ in tensors}:
+            history[slot].append(max(abs(value) for own, value in tensors if own == slot))
+    assert 20 < fired < 280
+
+
+def test_nonfinite_learns_a_mask_and_still_sees_a_nan_in_it():
+    nonfinite, masked = rule("nonfinite"), columns((0, [-np.inf]), (1, [-np.inf]), (7, [1]))
+    assert nonfinite.suspects(masked).tolist() == [True, True, False]
+    assert nonfinite.after_step(masked) is None
+    assert not nonfinite.suspects(masked).any()
+    finding = nonfinite.after_step(columns((7, [1]), (0, [-np.inf, np.nan])))
+    assert (finding.site, finding.row) == ("a", 1)
+
+
+def test_a_stall_is_timed_from_the_last_progress():
+    stall = rule("stall", after_seconds=10)
+    ticks = [(0, 1, 0), (9, 1, 0), (15, 1, 2), (24, 1, 2), (30, 2, 2), (40, 2, 2)]
+    found = [stall.on_tick(Progress(*tick, SLOTS[0], lambda: "stack")) for tick in ticks]
+    assert found[:-1] == [None] * 5
+    assert (found[-1].site, found[-1].frames) == ("a", "stack")
+
+
+def test_recompiles_are_counted_by_line_within_the_window():
+    recompiles = rule("recompiles", count=2, window=3)
+    events = [(1, "f"), (1, "g"), (4, "f"), (6, "f")]
+    found = [bool(recompiles.after_compilation(step, line, "", "")) for step, line in events]
+    assert found == [False, False, False, True]
+
+
+NEW_KIND = """
+from debug_agent.protos.rules.condition import Condition, Finding
+
+class Kind(Condition):
+    defaults = {"tensors": ["output"]}
+    reads_statistics = reads_healthy_steps = True
+
+    def after_step(self, columns):
+        dead = (columns.values(["zeros"]) == columns.values(["numel"])).nonzero()[0].tolist()
+        return Finding("all zeros", {}, columns.slot(dead[0]).site, dead[0]) if dead else None
+"""
+
+FROM_THE_COPY = """
+import sys
+from importlib.machinery import PathFinder
+
+class Finder:
+    def find_spec(name, path, target=None):
+        return PathFinder.find_spec(name, [{!r}]) if name == "debug_agent.protos.rules" else None
+
+sys.meta_path.insert(0, Finder)
+"""
+
+
+def test_one_new_file_adds_a_kind_of_rule(agent, tmp_path):
+    shutil.copytree(Path(rules.__file__).parent, tmp_path / "copy/rules")
+    (tmp_path / "copy/rules/dead.py").write_text(NEW_KIND)
+    (tmp_path / "copy/sitecustomize.py").write_text(FROM_THE_COPY.format(str(tmp_path / "copy")))
+    agent.env["PYTHONPATH"] = tmp_path / "copy"
+    agent.start('[rule.r]\nwhen = "dead"').python("""
+        import torch
+        from debug_agent import adapters
+        adapters.attach()
+        for value in (1, 0):
+            adapters.inspect(torch.full([3], value), "x")
+            adapters.step()
+    """)
+    events = "SELECT step, site, message FROM events WHERE kind = 'rule'"
+    assert agent.values(events) == [(1, "x", "all zeros")]
