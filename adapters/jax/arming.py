@@ -227,7 +227,7 @@ class Arming:
             "order": tap.order,
             "abilities": abilities,
         }
-        if tap.tensor in reductions.KINDS:
+        if tap.tensor in (*reductions.KINDS, NOTE):
             params["reduction"] = tap.tensor
         if layer_axis is not None and manual is None:
             shape, params["layer_axis"] = list(aval.shape), layer_axis

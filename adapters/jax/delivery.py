@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from debug_agent.adapters import sdk
-from debug_agent.adapters.jax import reductions
+from debug_agent.adapters.jax import reductions, scalars
 from debug_agent.adapters.jax.abilities import wanting
 from debug_agent.adapters.jax.arming import WHILE_TRIPS
 from debug_agent.adapters.jax.calls import Calls
@@ -125,20 +125,20 @@ class Delivery(sdk.TensorAccess):
             cells = {int(moved[position]): own for position, own in cells.items()}
         is_rare[list(copies)] = True
         buffer.extend((rows[is_rare == 0] if is_rare.any() else rows).view(np.uint8), gates)
-        scalars: dict[int, dict[int, list[Any]]] = {}
+        notes: dict[int, dict[int, list[Any]]] = {}
         for row in np.flatnonzero(is_rare).tolist():
             index, device = pairs[which[row]]
             if launch.points[index].tap.tensor == NOTE:
-                scalars.setdefault(index, {}).setdefault(device, []).append(rows[row])
+                notes.setdefault(index, {}).setdefault(device, []).append(rows[row])
             else:
                 self._record(launch, index, device, rows[row], copies.get(row), cells.get(row, b""))
-        for index, by_device in scalars.items():
+        for index, by_device in notes.items():
             for shards in zip(*by_device.values(), strict=False):
                 self._note(launch.points[index], launch.readings, shards)
 
     def _note(self, point: Point, readings: sdk.StepReadings, shards: Sequence[Any]) -> None:
         """Under `vmap` or `shard_map` there are several losses, and the note is their mean."""
-        value = sum(_mean(row["summary"]) for row in shards) / len(shards)
+        value = sum(scalars.mean(row["summary"]) for row in shards) / len(shards)
         stamp = sdk.Stamp(readings, int(shards[0]["seq"]), int(shards[0]["time"]))
         if point.tap.path == LOSS:
             series = self._series.setdefault(point.line, len(self._series))
@@ -193,10 +193,6 @@ class Delivery(sdk.TensorAccess):
         chosen = pairs if tap == UNKNOWN_TAP else [pairs[tap]]
         probes = {state for point, asked in chosen if asked for state in wanting(asked, point.tap)}
         self._recorder.lose("stats", reason, probes, count)
-
-
-def _mean(summary: Any) -> float:
-    return math.nan if summary["nan"] else math.inf if summary["inf"] else float(summary["mean"])
 
 
 def _in_turns(devices: NDArray[Any]) -> NDArray[Any]:

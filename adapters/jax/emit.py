@@ -13,10 +13,10 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from debug_agent.adapters.jax import compat, gate_vectors, portable, reductions
+from debug_agent.adapters.jax import compat, gate_vectors, portable, reductions, scalars
 from debug_agent.adapters.jax.receiver import HostReceiver, Rows
 from debug_agent.adapters.jax.shards import tile
-from debug_agent.adapters.jax.taps import TAP, reordered
+from debug_agent.adapters.jax.taps import NOTE, TAP, reordered
 from debug_agent.adapters.sdk import DTYPES
 
 RECORD, FINISH, PARTITIONED = "debug_agent_record", "debug_agent_finish", "debug_agent_partitioned"
@@ -90,7 +90,9 @@ def _on_device(
         return jax.lax.cond(
             gate != 0, lambda t: moved(send, t, x.transpose(order)), lambda t: t, gate_vector
         )
-    if job.reduction:
+    if job.reduction == NOTE:
+        x = scalars.encode(x)
+    elif job.reduction:
         return _reduced(job, job.index, places, send, gate_vector, x)
     index, x = job.index, x.astype(read_as(x.dtype))
     if job.rows is not None:

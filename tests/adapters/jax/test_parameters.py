@@ -160,6 +160,20 @@ def test_each_loss_is_noted_in_its_step_and_evaluation_is_told_apart(watch, path
     assert modes == [("train", [4, 4])] * 2 + [("train", [])] * 2 + [("eval", [4])]
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+def test_an_infinite_loss_keeps_its_sign(watch, path, dtype):
+    def step(w, offsets):
+        return jax.vmap(lambda offset: jax.value_and_grad(lambda w: w + offset)(w))(offsets)
+
+    watch(LOSS_RULE)
+    train, inf = jax.jit(instrument(step)), np.inf
+    batches = [(-inf, -inf), (-inf, 1), (inf, 1), (inf, -inf), (-inf, np.nan), (-65504, -3)]
+    losses = [train(jnp.zeros((), dtype), jnp.array(batch, dtype))[0] for batch in batches]
+    with np.errstate(invalid="ignore"):
+        expected = np.array(losses, np.float64).mean(1)
+    np.testing.assert_allclose(watch.values("SELECT number FROM notes ORDER BY step"), expected)
+
+
 def test_the_users_own_loss_wins(watch):
     watch(LOSS_RULE)
     step = descent(lambda w: (w * w).sum())
