@@ -26,6 +26,8 @@ from debug_agent.protos.redact import without_keys
 log = logging.getLogger("debug_agent.store")
 
 MAX_TRIES = 5
+MAX_CHECKED_BYTES = 64 << 20
+"""A query reads only some columns and rows, so checking a larger table would cost more than it."""
 _FAULTS_IN_THE_SQL = (duckdb.ParserException, duckdb.CatalogException)
 
 Parameters = Sequence[object] | Mapping[str, object]
@@ -41,7 +43,7 @@ class Store:
         self.url = files.url
         self.files = files
         self._damaged: set[str] = set()
-        self._checked: set[str] = set()
+        self._considered: set[str] = set()
         self._news: NewRows | None = None
         with self._reading():
             layout.require(files)
@@ -78,6 +80,8 @@ class Store:
         merged = "merged_" in sql.lower() or len(tables) == len(SCHEMAS)
         for _ in range(MAX_TRIES):
             paths = self._paths(run, tables)
+            with self._reading():
+                paths = {table: self._sound(table, members) for table, members in paths.items()}
             try:
                 with views.connect(self.files, paths, self._news, merged=merged) as connection:
                     result = connection.sql(sql, params=parameters or None)
@@ -109,7 +113,6 @@ class Store:
         row = self._dump_row(dump)
         if row["shard"] is None or not whole:
             return shards.masked(self._read(row), False) if partial else self._read(row)
-        self._check_dump_rows(row["run"])
         same = " AND ".join(f"{column} = ?" for column in shards.KEY)
         sql = f"SELECT * FROM dumps WHERE shard IS NOT NULL AND {same}"
         rows = self.query(sql, [row[column] for column in shards.KEY], run=row["run"]).to_pylist()
@@ -138,7 +141,7 @@ class Store:
         return view
 
     def table_files(self, run: str | None = None) -> dict[str, list[str]]:
-        """By table, the files that a query would read now."""
+        """By table, its current files, with those that queries skip as damaged."""
         return self._paths(run)
 
     def _dump_row(self, dump: object) -> Mapping[str, Any]:
@@ -154,7 +157,6 @@ class Store:
             dump = dump.get("id") or dump.get("file")
         if not isinstance(dump, str):
             raise TypeError("load takes a dump's id, or a row of the table dumps that has its id")
-        self._check_dump_rows(None)
         rows = self.query("SELECT * FROM dumps WHERE $1 IN (id, file)", [dump]).to_pylist()
         if not rows:
             raise StoreError(f"{self.url} has no dump {dump!r}; see SELECT id FROM dumps")
@@ -185,11 +187,9 @@ class Store:
                     names = self.files.names(f"{directory}/{table}")
                     old = parts.replaced(names)
                     paths[table] += (
-                        path
+                        f"{directory}/{table}/{name}"
                         for name in names
-                        if name.endswith(".parquet")
-                        and name not in old
-                        and (path := f"{directory}/{table}/{name}") not in self._damaged
+                        if name.endswith(".parquet") and name not in old
                     )
         return paths
 
@@ -228,17 +228,32 @@ class Store:
                     found = True
         return found
 
-    def _check_dump_rows(self, run: str | None) -> None:
-        """Verifies the files of the table `dumps`. Queries skip checksums, and a damaged row could
-        name the wrong tensor or dtype."""
-        for path in self._paths(run, ["dumps"])["dumps"]:
-            if path not in self._checked:
+    def _sound(self, table: str, paths: Sequence[str]) -> list[str]:
+        """`paths` without the files that fail their checksum. Each file is considered once.
+
+        `dumps` is checked at any size, since a damaged row could make `load` give the wrong tensor.
+        """
+        new = set(paths) - self._considered
+        if table == "dumps" or self._size(new) <= MAX_CHECKED_BYTES:
+            for path in sorted(new):
                 try:
-                    with self._reading(), suppress(FileNotFoundError):
-                        parquet.check(self.files.read(path))
-                except ValueError as error:
+                    parquet.check(self.files.read(path))
+                except Unreachable:
+                    raise
+                except FileNotFoundError:
+                    continue  # compaction has replaced it, so the query fails and starts again
+                except (OSError, ValueError) as error:
                     self._set_aside(path, error)
-                self._checked.add(path)
+        self._considered |= new
+        return [path for path in paths if path not in self._damaged]
+
+    def _size(self, paths: set[str]) -> int:
+        return sum(
+            size
+            for directory in {path.rpartition("/")[0] for path in paths}
+            for name, size in self.files.sizes(directory).items()
+            if f"{directory}/{name}" in paths
+        )
 
     def _set_aside(self, path: str, error: Exception) -> None:
         log.warning("skipping the damaged file %s/%s: %s", self.url, path, error)

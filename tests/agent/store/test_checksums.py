@@ -11,7 +11,7 @@ import pytest
 from debug_agent.adapters.core.rows import encode_subject
 from debug_agent.agent import open_store
 from debug_agent.agent.errors import StoreError
-from debug_agent.agent.store import compaction, parquet, tensors
+from debug_agent.agent.store import compaction, parquet, reader, tensors
 from debug_agent.agent.store.checksums import BLANK, KEY
 from debug_agent.agent.store.verify import verify
 from debug_agent.protos import wire_pb2 as wire
@@ -82,13 +82,35 @@ def test_load_refuses_a_damaged_tensor(copy):
         store.load(dump)
 
 
-def test_load_trusts_no_row_of_a_damaged_table(copy, caplog):
+def test_load_trusts_no_row_of_a_damaged_table(copy, caplog, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_CHECKED_BYTES", 0)
     (dump,) = open_store(copy).query("SELECT id FROM dumps", run="run").to_pylist()
     path = only(copy, "dumps")
     path.write_bytes(flipped(data := path.read_bytes(), data.rindex(b"parquet-cpp")))
     with pytest.raises(StoreError, match="has no dump"):
         open_store(copy).load(dump["id"])
     assert path.name in caplog.text
+
+
+def test_no_flipped_bit_gives_a_query_a_wrong_value(copy, caplog):
+    data = (path := only(copy, "stats")).read_bytes()
+    sound = open_store(copy).query("FROM stats").to_pylist()
+    assert len(sound) == 1
+    for at in [data.index(b"zeros"), *range(0, len(data), len(data) // 60)]:
+        path.write_bytes(flipped(data, at, at % 8))
+        caplog.clear()
+        rows = open_store(copy).query("FROM stats").to_pylist()
+        assert rows == sound or (not rows and path.name in caplog.text)
+
+
+def test_a_query_checks_a_file_once_and_a_large_table_not_at_all(copy, monkeypatch):
+    checked, store, data = [], open_store(copy), only(copy, "stats").read_bytes()
+    monkeypatch.setattr(parquet, "check", checked.append)
+    store.query("FROM stats"), store.query("FROM stats")
+    assert checked == [data]
+    monkeypatch.setattr(reader, "MAX_CHECKED_BYTES", len(data) - 1)
+    assert len(open_store(copy).query("FROM stats")) == 1
+    assert len(checked) == 1
 
 
 def test_compaction_gives_no_wrong_value_a_new_checksum(tmp_path, monkeypatch, caplog):
@@ -128,11 +150,12 @@ def test_other_readers_can_check_the_pages(written):
 
 
 @pytest.mark.parametrize("old", [False, True])
-def test_a_damaged_name_in_one_file_does_not_fail_every_query(copy, tmp_path, old):
+def test_a_damaged_name_in_one_file_does_not_fail_every_query(copy, tmp_path, caplog, old):
     directory = shutil.copytree(RELEASED, tmp_path / "old") if old else copy
     path = max(directory.glob("runs/*/stats/*"), key=lambda path: ".to" in path.name)
     path.write_bytes(flipped(data := path.read_bytes(), data.index(b"global_shape")))
     store = open_store(directory)
     assert store.query("FROM merged_stats").column_names
+    assert old or path.name in caplog.text
     (damaged,) = verify(store, None, print).damaged
     assert damaged["file"].endswith(path.name)
