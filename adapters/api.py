@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Mapping
-from contextlib import ContextDecorator, ExitStack
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 from typing import Any, Self, SupportsIndex, TypeVar
 
 from debug_agent.adapters.core.base import switches
@@ -116,7 +116,7 @@ class scope(ContextDecorator):
     def __init__(self, name: str) -> None:
         _check_name(name, "a scope's name")
         self._name = name
-        self._open: list[tuple[Runtime, ExitStack] | None] = []
+        self._open: list[tuple[Runtime, AbstractContextManager[None]] | None] = []
 
     def _recreate_cm(self) -> Self:
         """Gives each call of a decorated function, on whichever thread, its own state."""
@@ -127,18 +127,17 @@ class scope(ContextDecorator):
             if (traced := sys.modules.get(_TRACED_CALLS)) is not None:
                 traced.enter_scope(self._name)
             return
-        if (runtime := _active()) is None:
-            self._open.append(None)
-            return
-        stack = ExitStack()
-        self._open.append((runtime, stack))
-        with runtime.guard:
-            frame = sys._getframe(1)
-            if frame.f_globals is ExitStack.__enter__.__globals__ and frame.f_back is not None:
-                frame = frame.f_back
-            runtime.steps.begin()
-            parts = runtime.sites, runtime.recorder, runtime.frameworks
-            scopes.enter(self._name, line_of(frame), stack, *parts)
+        opened = None
+        if (runtime := _active()) is not None:
+            with runtime.guard:
+                frame = sys._getframe(1)
+                if frame.f_globals is ExitStack.__enter__.__globals__ and frame.f_back is not None:
+                    frame = frame.f_back
+                runtime.steps.begin()
+                parts = runtime.guard, runtime.sites, runtime.recorder, runtime.frameworks
+                (block := scopes.entered(self._name, line_of(frame), *parts)).__enter__()
+                opened = runtime, block
+        self._open += [opened]  # last, and not a call, after which a signal handler could raise
 
     def __exit__(self, *exception: object) -> None:
         if _is_traced():
@@ -146,7 +145,7 @@ class scope(ContextDecorator):
                 traced.exit_scope()
         elif (opened := self._open.pop()) is not None:
             with opened[0].guard:
-                opened[1].close()
+                opened[1].__exit__(None, None, None)
 
 
 def note(**values: object) -> None:

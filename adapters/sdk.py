@@ -19,6 +19,7 @@ To find the op behind a NaN, it overrides `replay`. To time a `Span` on a device
 from typing import Any
 
 from debug_agent.adapters.core.base import switches
+from debug_agent.adapters.core.base.blocks import contextmanager, nested
 from debug_agent.adapters.core.base.frames import Library, line_of
 from debug_agent.adapters.core.base.guard import Guard, is_from_signal_handler
 from debug_agent.adapters.core.base.imports import ImportWatcher
@@ -110,6 +111,7 @@ __all__ = [
     "attention",
     "check_note",
     "children",
+    "contextmanager",
     "current_adapter",
     "explain_skip",
     "format_frames",
@@ -117,6 +119,7 @@ __all__ = [
     "is_from_signal_handler",
     "leaves",
     "line_of",
+    "nested",
     "portable",
     "scopes",
     "summarize",

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -20,7 +20,16 @@ from debug_agent.adapters.jax.taps import FROM_DEVICE, Tap, Visit, sink_p
 from debug_agent.adapters.jax.tracing import SCOPE, Tracing
 from debug_agent.adapters.jax.untied import explain_untied
 from debug_agent.adapters.jax.values import tap_outputs
-from debug_agent.adapters.sdk import Adapter, Later, Placement, Runtime, Site, Suspect, scopes
+from debug_agent.adapters.sdk import (
+    Adapter,
+    Later,
+    Placement,
+    Runtime,
+    Site,
+    Suspect,
+    contextmanager,
+    scopes,
+)
 from debug_agent.protos.diagnosis.replay import Replay
 from debug_agent.protos.runs import LAUNCH_VARIABLE
 
@@ -87,7 +96,7 @@ class JaxAdapter(Adapter):
             return value
         held = tuple(FROM_DEVICE if isinstance(extra, jax.Array) else extra for extra in extras)
         visit = Visit(self._record_concrete, site, held)
-        with jax.named_scope(Segment(site.name)):
+        with compat.named_scope(Segment(site.name)):
             for number, extra in enumerate(extras):
                 if held[number] is FROM_DEVICE:
                     sink_p.bind(extra, tap=Tap(visit, "extra", str(number)))
@@ -95,12 +104,14 @@ class JaxAdapter(Adapter):
 
     @contextmanager
     def scope(self, site: Site) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(SCOPE(scopes.prefix.get()))
-            stack.enter_context(jax.named_scope(Segment(site.name, "scope", source=site.source)))
-            if site.request is not None and site.request.name and not compat.is_staging():
-                stack.enter_context(jax.profiler.TraceAnnotation(site.name))
-                self.runtime.recorder.count(site.request.name)
+        named = site.request.name if site.request and not compat.is_staging() else ()
+        if named:
+            self.runtime.recorder.count(named)
+        with (
+            compat.setting(SCOPE, scopes.prefix.get()),
+            compat.named_scope(Segment(site.name, "scope", source=site.source)),
+            jax.profiler.TraceAnnotation(site.name) if named else nullcontext(),
+        ):
             yield
 
     def fetch_later(self, tensor: Any) -> Later[NDArray[Any]]:

@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial, reduce
 from importlib import import_module
 from itertools import islice
@@ -17,6 +17,7 @@ import numpy as np
 from jax._src import (
     api,
     callback,
+    config,
     core,
     distributed,
     dtypes,
@@ -35,7 +36,7 @@ from jax._src.source_info_util import NameStack, Scope
 from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, Primitive
 from jaxlib import xla_client
 
-from debug_agent.adapters.sdk import Guard
+from debug_agent.adapters.sdk import Guard, contextmanager
 
 __all__ = ["NameStack", "Scope"]
 
@@ -44,6 +45,11 @@ _USED: dict[str, str | None] = {
     "api.vjp": "fun",
     "callback._callback_op_sharding": "_ _ _",
     "callback.emit_python_callback": "_ _ _ _ _ _ has_side_effect= returns_token= sharding=",
+    "config.NumpyDtypePromotion": None,
+    "config.abstract_mesh_context_manager": None,
+    "config.device_context": None,
+    "config.disable_jit.get_local": None,
+    "config.disable_jit.set_local": None,
     "core.ShapedArray": "_ _",
     "core.closed_call_p": None,
     "core.eval_context": "",
@@ -60,7 +66,6 @@ _USED: dict[str, str | None] = {
     "effects.remat_allowed_effects": None,
     "mesh.empty_abstract_mesh": None,
     "mesh.empty_concrete_mesh": None,
-    "mesh.use_abstract_mesh": "_",
     "mlir.TokenSet": "",
     "mlir.build_mlir_module_helper": "_ name= platforms= backend= axis_context=",
     "mlir.custom_call": "_ result_types= operands= backend_config= has_side_effect=",
@@ -78,7 +83,7 @@ _USED: dict[str, str | None] = {
     "out_shardings in_layouts out_layouts donated_invars",
     "pxla.shard_arg_handlers": None,
     "sharding_impls.ShardingContext": "_",
-    "sharding_impls._internal_use_concrete_mesh": "_",
+    "source_info_util._source_info_context.context": None,
     "source_info_util.current_name_stack": "",
     "source_info_util.set_name_stack": "_",
     "source_info_util.user_frames": "_",
@@ -459,11 +464,46 @@ def custom_call(target: str, operands: Sequence[Any], config: str, has_side_effe
     )
 
 
+def user_option(default: object) -> Any:
+    """An option for `setting`, with a `value` by which JAX keys its caches."""
+    return jax.make_user_context(default)._obj
+
+
+@contextmanager
+def setting(option: Any, value: object) -> Iterator[None]:
+    """Like `with option(value)`, but it restores the option wherever a signal handler raises."""
+    before = option.get_local()
+    try:
+        option.set_local(value)
+        yield
+    finally:
+        option.set_local(before)
+
+
+# Found once, since no guard is around the program's own code. `_USED` refuses a JAX without it.
+_source_info: Any = vars(source_info_util).get("_source_info_context")
+
+
+@contextmanager
+def named_scope(name: str) -> Iterator[None]:
+    """Like JAX's, but it restores the name stack wherever a signal handler raises."""
+    before = _source_info.context
+    try:
+        with jax.named_scope(name):
+            yield
+    finally:
+        _source_info.context = before
+
+
+def jit_enabled() -> AbstractContextManager[None]:
+    return setting(config.disable_jit, False)
+
+
 @contextmanager
 def no_mesh() -> Iterator[None]:
     with (
-        sharding_impls._internal_use_concrete_mesh(mesh.empty_concrete_mesh),
-        mesh.use_abstract_mesh(mesh.empty_abstract_mesh),
+        setting(config.device_context, mesh.empty_concrete_mesh),
+        setting(config.abstract_mesh_context_manager, mesh.empty_abstract_mesh),
     ):
         yield
 
@@ -478,9 +518,9 @@ def trace_isolated(function: Callable[..., Any], avals: Sequence[Any]) -> Closed
     with (
         no_mesh(),
         core.eval_context(),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
+        setting(jax.numpy_dtype_promotion, config.NumpyDtypePromotion.STANDARD),
+        setting(jax.numpy_rank_promotion, "allow"),
+        jit_enabled(),
     ):
         shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         # The lambda is defined in our package, so the trace is neither instrumented nor explained.

@@ -136,7 +136,7 @@ def _native(handler: str, gate_vector: Any, *operands: Any, **attributes: Any) -
 
 
 def _trace(function: Callable[..., Any], shapes: Sequence[tuple[Sequence[int], Any]]) -> Any:
-    with jax.enable_x64(True):
+    with compat.setting(jax.enable_x64, True):
         return compat.trace_isolated(function, [compat.plain_aval(*shape) for shape in shapes])
 
 

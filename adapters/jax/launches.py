@@ -126,7 +126,7 @@ class Launches:
             gate = gate if self.backend.is_portable(on_cpu) else gate_vectors.EVERYTHING
             self.thread.concrete = site, tap
             try:
-                with jax.disable_jit(False), jax.transfer_guard("allow"), compat.no_mesh():
+                with compat.jit_enabled(), jax.transfer_guard("allow"), compat.no_mesh():
                     _record_concrete(x, tap.order, gate)
             finally:
                 self.thread.concrete = None

@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -18,7 +18,7 @@ from debug_agent.adapters.jax.marks import mark_parameters
 from debug_agent.adapters.jax.name_stack import Segment
 from debug_agent.adapters.jax.taps import Visit
 from debug_agent.adapters.jax.values import tap_inputs, tap_outputs
-from debug_agent.adapters.sdk import Guard, Patches, children
+from debug_agent.adapters.sdk import Guard, Patches, children, contextmanager
 
 _TRANSFORMS = ("equinox._", "equinox.internal", "flax.nnx.transforms")
 """Modules from these packages only wrap functions, so they do not appear in site names."""

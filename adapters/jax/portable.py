@@ -88,7 +88,7 @@ def _reduce(x: Any, shape: Sequence[Any], wide: bool) -> tuple[Any, Any]:
     """The words of a summary, and whether there is a NaN or an inf."""
     # Padding becomes inf, which no statistic sees: infs are counted as what is left of `shape`.
     x = _fill_padding(x.astype(jnp.float64 if wide else jnp.float32), shape, math.inf)
-    with jax.enable_x64(wide or _counter(x) is np.int64):
+    with compat.setting(jax.enable_x64, wide or _counter(x) is np.int64):
         counts, floats = portable.reduce(jnp, x)
     counted = jnp.stack(counts)
     halves = jnp.stack([counted, counted >> 31 >> 1], axis=1).astype(jnp.int32).ravel()
@@ -99,7 +99,7 @@ def _reduce(x: Any, shape: Sequence[Any], wide: bool) -> tuple[Any, Any]:
 
 def _count(x: Any, shape: Sequence[Any], wide: bool) -> Any:
     values = _fill_padding(x.astype(jnp.float64 if wide else jnp.float32), shape, math.inf)
-    with jax.enable_x64(wide):
+    with compat.setting(jax.enable_x64, wide):
         if counts_by_value(x.dtype.name):
             cells = portable.value_cells(jnp, values)
         else:
@@ -119,7 +119,7 @@ def _checksum(x: Any, shape: Sequence[Any]) -> Any:
     # A word of 0 at position 0 adds nothing.
     words, positions = (_fill_padding(v, shape, 0) for v in (words, positions + 1))
     positions = positions.astype(jnp.int32)
-    with jax.enable_x64(False):
+    with compat.setting(jax.enable_x64, False):
         return portable.checksum(jnp, words, positions)
 
 

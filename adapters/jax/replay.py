@@ -1,7 +1,7 @@
 """A rule's `replay`: runs a launch again, op by op, to find the one that made its NaN or inf."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -16,7 +16,15 @@ from debug_agent.adapters.jax.origins import Origin, Value
 from debug_agent.adapters.jax.program import Program
 from debug_agent.adapters.jax.sources import library, own_work
 from debug_agent.adapters.jax.taps import NOTE
-from debug_agent.adapters.sdk import ROOT, Guard, Library, Recorder, StepReadings, Worker
+from debug_agent.adapters.sdk import (
+    ROOT,
+    Guard,
+    Library,
+    Recorder,
+    StepReadings,
+    Worker,
+    contextmanager,
+)
 from debug_agent.protos.diagnosis.nonfinite import LOSS
 from debug_agent.protos.diagnosis.replay import Replay
 

@@ -3,9 +3,8 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 
-from debug_agent.adapters.sdk import Library
+from debug_agent.adapters.sdk import Library, contextmanager
 
 
 class _Thread(threading.local):

@@ -5,10 +5,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
-
-import jax
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.marks import marking_vjp
@@ -17,14 +14,14 @@ from debug_agent.adapters.jax.name_stack import Segment
 from debug_agent.adapters.jax.steps import StepCounter
 from debug_agent.adapters.jax.taps import Visit
 from debug_agent.adapters.jax.values import tap_outputs
-from debug_agent.adapters.sdk import Guard, WeakKeys
+from debug_agent.adapters.sdk import Guard, WeakKeys, contextmanager
 
 R = TypeVar("R")
 
 # JAX keys its caches by these, so that a trace is never reused where it would carry other taps.
-INSTRUMENTED: Any = jax.make_user_context(False)
-SHOWN: Any = jax.make_user_context(False)
-SCOPE: Any = jax.make_user_context("")
+INSTRUMENTED = compat.user_option(False)
+SHOWN = compat.user_option(False)
+SCOPE = compat.user_option("")
 
 
 class _Thread(threading.local):
@@ -55,7 +52,11 @@ class Tracing:
                 self._steps.called((name, segment.source, "eager"), name, differentiates=False)
         if segment is None:
             return function(*args, **kwargs)
-        with INSTRUMENTED(True), self.modules.tapping(), jax.named_scope(segment):
+        with (
+            compat.setting(INSTRUMENTED, True),
+            self.modules.tapping(),
+            compat.named_scope(segment),
+        ):
             self._thread.staging = staging
             try:
                 result = function(*args, **kwargs)
@@ -85,7 +86,7 @@ class Tracing:
                 function = function if shown else self._wrapper(function)
         self._thread.in_jit = True
         try:
-            with SHOWN(shown):
+            with compat.setting(SHOWN, shown):
                 yield function
         finally:
             self._thread.in_jit = not outermost

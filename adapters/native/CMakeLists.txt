@@ -17,7 +17,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_kernel NB_DOMAIN debug_agent NOMINSIZE binding.cc)
+nanobind_add_module(_kernel NB_DOMAIN debug_agent NOMINSIZE binding.cc block.cc)
 
 # Each module that writes readings has its own copy of this code; _kernel binds the types for all.
 add_library(buffer STATIC buffer.cc host_reader.cc)

@@ -1,5 +1,5 @@
-"""C++: the statistics kernel, which reads a dense host tensor once for every figure, and the
-buffer of readings that it writes into. `_kernel.pyi` documents both."""
+"""C++: the statistics kernel, which reads a dense host tensor once for every figure, the buffer
+of readings that it writes into, and `Block`. `_kernel.pyi` documents them."""
 
 from typing import Any
 

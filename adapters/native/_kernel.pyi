@@ -1,9 +1,11 @@
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+_T = TypeVar("_T")
 
 DTYPES: dict[str, int]
 """The code of each dtype that the kernel reads, by NumPy name."""
@@ -22,6 +24,13 @@ def use_instruction_set(name: str, /) -> bool:
 
 def increment(counts: dict[Any, int], key: object, amount: int, /) -> int:
     """Adds to a count atomically, and returns the count before."""
+
+class Block(Generic[_T]):
+    """A generator that yields once, as a context manager. Leaving it again does nothing."""
+
+    def __new__(cls, generator: Iterator[_T], /) -> Block[_T]: ...
+    def __enter__(self) -> _T: ...
+    def __exit__(self, kind: object, error: object, trace: object, /) -> bool | None: ...
 
 class Budget:
     """A number of bytes that threads and signal handlers can share without a lock."""

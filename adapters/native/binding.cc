@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "block.h"
 #include "host_reader.h"
 
 using namespace debug_agent;
@@ -76,6 +77,9 @@ NB_MODULE(_kernel, m) {
   m.def("instruction_sets", instruction_sets);
   m.def("use_instruction_set", use_instruction_set);
   m.def("increment", increment);
+  const nb::object block = nb::steal(make_block_type());
+  if (!block.is_valid()) throw nb::python_error();
+  m.attr("Block") = block;
 
   nb::class_<Budget>(m, "Budget")
       .def(nb::init<>())

@@ -1,8 +1,8 @@
 """Puts the parts of the PyTorch adapter together."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,9 @@ from debug_agent.adapters.sdk import (
     Placement,
     Runtime,
     Site,
-    SiteRequest,
     Suspect,
     Timer,
+    contextmanager,
 )
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.attention.watcher import Attention
@@ -122,15 +122,17 @@ class TorchAdapter(Adapter):
             self.peaks.record(site, value)
         return value
 
-    def scope(self, site: Site) -> ExitStack:
+    @contextmanager
+    def scope(self, site: Site) -> Iterator[None]:
         if site.coverage.ops_may_activate and not self._models.scopes_track_ops:
             self._models.scopes_track_ops = True
             self._models.fit_hooks()
-        named = SiteRequest({}, (), site.request.name if site.request else ())
-        opened = self._ranges.open(site, named, "forward")  # the core records the span
-        if (enclosure := self._ops.push(site)) is not None:
-            opened.callback(self._ops.pop, enclosure)
-        return opened
+        naming = site.request.name if site.request else ()  # the core records the span
+        with (
+            self._ranges.named(site, naming) if naming else nullcontext(),
+            self._ops.in_scope(site),
+        ):
+            yield
 
     def start_timer(self, site: Site) -> Timer | None:
         if self.measurer.streams.in_use() is None:
@@ -163,6 +165,7 @@ class TorchAdapter(Adapter):
         self._unclipped.end_step(self._optimizers.living)
         self._attention.end_step()
         self._ops.end_step()
+        self._ranges.end_step()
         self._forensics.end_step()
         self._visits.end_step()
         self._fallbacks.end_step()

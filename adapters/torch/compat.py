@@ -1,8 +1,9 @@
 """Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from functools import partial
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -12,8 +13,10 @@ from torch._C import _DisableFuncTorch, _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
+
+from debug_agent.adapters.sdk import contextmanager
 
 __all__ = ["FakeTensor", "TorchDispatchMode"]
 
@@ -121,7 +124,7 @@ def checkpoint_segment() -> int | None:
 
 @contextmanager
 def grad_mode(enabled: bool) -> Iterator[None]:
-    """Unlike `no_grad`, it restores the mode even if a signal handler raises as it is entered."""
+    """Unlike `no_grad`, it restores the mode wherever a signal handler raises."""
     before = torch.is_grad_enabled()
     try:
         torch._C._set_grad_enabled(enabled)
@@ -147,8 +150,22 @@ def undispatched() -> Any:
     return torch._C._DisableTorchDispatch()
 
 
-def innermost_mode() -> object:
-    return _get_current_dispatch_mode()
+# These are native, so a signal handler cannot leave one half done, as it can a mode's `__enter__`.
+push_dispatch_mode = torch._C._push_on_torch_dispatch_stack
+pop_dispatch_mode = partial(torch._C._pop_torch_dispatch_stack, None)
+push_function_mode = torch._C._push_on_torch_function_stack
+pop_function_mode = torch._C._pop_torch_function_stack
+count_function_modes = torch._C._len_torch_function_stack
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    """The innermost comes last."""
+    return _get_current_dispatch_mode_stack()
+
+
+def is_in_module_call() -> bool:
+    call = nn.Module._call_impl.__code__
+    return any(frame.f_code is call for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def without_autocast() -> Any:

@@ -4,7 +4,7 @@ Their results are brought over once a step."""
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from debug_agent.adapters.sdk import Shard, Worker, portable
+from debug_agent.adapters.sdk import Shard, Worker, contextmanager, portable
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.streams import AllStreams, Streams
 from debug_agent.adapters.torch.tensors import as_array, dense_copy

@@ -3,13 +3,13 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from debug_agent.adapters.sdk import contextmanager
 from debug_agent.adapters.torch import compat
 
 _OURS = "_debug_agent_ids"

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from types import FrameType
 from typing import Any
@@ -19,6 +19,7 @@ from debug_agent.adapters.sdk import (
     Site,
     Sites,
     TensorRequest,
+    contextmanager,
     explain_skip,
     format_frames,
     leaves,
@@ -47,9 +48,9 @@ def user_frames(frame: FrameType | None = None, below: FrameType | None = None) 
 class Enclosure:
     """One running module or scope, with the ops that it has run so far."""
 
-    def __init__(self, site: Site, logits: TensorRequest | None, is_module: bool) -> None:
+    def __init__(self, site: Site, logits: TensorRequest | None) -> None:
         self.site = site
-        self.is_module = is_module
+        self.may_span_steps = False
         self.logits = logits
         self.ordinals: Counter[str] = Counter()
         self.mode: _Mode | None = None
@@ -74,28 +75,43 @@ class Ops(threading.local):
         logits = None if inputs is None else self._attention.asked_of(site, inputs)
         if not (self._stack or site.coverage.ops_requested or logits):
             return None
-        enclosure = Enclosure(site, logits, is_module=inputs is not None)
+        enclosure = Enclosure(site, logits)
         if not self._stack:
             if compat.in_forward_ad():
                 _explain(site, NO_FORWARD_AD)
                 return None
             enclosure.mode = _Mode(self.dispatch)
-            enclosure.mode.__enter__()  # type: ignore[no-untyped-call]
-        self._stack.append(enclosure)
+        self._stack += [enclosure]  # not a call, after which a signal handler could raise
+        if enclosure.mode is not None:
+            compat.push_dispatch_mode(enclosure.mode)
         return enclosure
+
+    @contextmanager
+    def in_scope(self, site: Site) -> Iterator[None]:
+        if (enclosure := self.push(site)) is None:
+            yield
+            return
+        enclosure.may_span_steps = True
+        try:
+            yield
+        finally:
+            enclosure.may_span_steps = False
+            self.pop(enclosure)
 
     def pop(self, enclosure: Enclosure | None = None) -> None:
         """Leaves `enclosure`, and any inside it that an interrupt left open; by default, all."""
         while self._stack and (enclosure is None or enclosure in self._stack):
-            if (mode := self._stack.pop().mode) is not None:
-                mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            has_mode = (mode := self._stack[-1].mode) and mode in compat.dispatch_modes()
+            del self._stack[-1]
+            if has_mode:
+                compat.pop_dispatch_mode()
                 self._attention.forget_products()
         self._hook_gradients()
 
     def end_step(self) -> None:
-        """No hook runs after a KeyboardInterrupt, so a module may have left its mode on."""
-        outermost = self._stack[0] if self._stack else None
-        if outermost and outermost.is_module and compat.innermost_mode() is outermost.mode:
+        """No hook runs after a KeyboardInterrupt, and a signal may cut `pop` short."""
+        is_left_open = self._stack and not self._stack[0].may_span_steps
+        if is_left_open and self._stack[0].mode in compat.dispatch_modes()[-1:]:
             self.pop()
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

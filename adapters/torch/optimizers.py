@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from debug_agent.adapters.sdk import Guard, Notes, Steps, WeakKeys
+from debug_agent.adapters.sdk import Guard, Notes, Steps, WeakKeys, contextmanager
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.forensics import Forensics
 from debug_agent.adapters.torch.late import instances

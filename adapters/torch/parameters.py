@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -90,7 +89,7 @@ class Parameters:
         held = tied.held_by(optimizer) if replicas or changing else ()
         self.measure([(t, w) for t, w in replicas if id(w) in held], "weight", "forward")
         if changing:
-            with torch.no_grad():
+            with compat.grad_mode(False):
                 copies = [(t, w, _copy(tied.master(w))) for t, w in changing if id(w) in held]
             self._before_update[id(optimizer)] = copies
 
@@ -142,7 +141,7 @@ class Parameters:
             if not state and not self._is_tied_up(optimizer):
                 self.explain(UNTIED, "optimizer_state")
         if copies := self._before_update.pop(id(optimizer), None):
-            with torch.no_grad():
+            with compat.grad_mode(False):
                 changes = [(t, _change(old, tied.master(w))) for t, w, old in copies]
             self.measure(changes, "update", "backward")
         self.record_buffers()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from debug_agent.adapters.sdk import Shard
+from debug_agent.adapters.torch import compat
 
 
 class Parts(list[tuple[Tensor, Shard | None]]):
@@ -29,7 +30,7 @@ def local_part(tensor: Tensor) -> tuple[Tensor, Shard | None] | None:
     if not is_spread(tensor):
         return None
     spread: Any = tensor
-    with torch.no_grad():
+    with compat.grad_mode(False):
         local: Tensor = spread.to_local()
     return local, place_of(local, spread.device_mesh, spread.placements, tuple(spread.shape))
 

@@ -9,7 +9,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial, reduce
 from typing import Any
 
@@ -18,7 +17,7 @@ import torch_xla
 from torch import Tensor
 from torch_xla.core import xla_builder, xla_model
 
-from debug_agent.adapters.sdk import is_from_signal_handler
+from debug_agent.adapters.sdk import contextmanager, is_from_signal_handler
 
 SIGNS_OF_CHANGE = (AttributeError, TypeError)
 

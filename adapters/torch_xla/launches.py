@@ -7,7 +7,6 @@ on the path of an ordinary op.
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Protocol
@@ -15,7 +14,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from debug_agent.adapters.sdk import Guard, Patches
+from debug_agent.adapters.sdk import Guard, Patches, contextmanager
 from debug_agent.adapters.torch.compat import unobserved
 from debug_agent.adapters.torch_xla import compat, frames
 

@@ -4,7 +4,6 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from debug_agent.adapters.sdk import Guard, Site, leaves, line_of
+from debug_agent.adapters.sdk import Guard, Site, contextmanager, leaves, line_of
 from debug_agent.adapters.torch import compat as torch_compat
 from debug_agent.adapters.torch_xla import compat, reductions
 from debug_agent.adapters.torch_xla.frames import user_frame
@@ -38,15 +37,16 @@ class Names:
     @contextmanager
     def inside(self, site: Site) -> Iterator[None]:
         sites = self._thread.sites
-        sites.append(site)
+        mode = None if sites else _Mode(self._call)
         try:
-            if len(sites) > 1:
-                yield
-            else:
-                with _Mode(self._call):
-                    yield
+            sites += [site]  # not a call, after which a signal handler could raise
+            if mode is not None:
+                torch_compat.push_function_mode(mode)
+            yield
         finally:
-            sites.pop()
+            del sites[-1]
+            if mode is not None:
+                torch_compat.pop_function_mode()
 
     def keep_all_sources(self, wanted: bool) -> None:
         """Makes every op record its source line, even outside named sites."""

@@ -5,14 +5,13 @@ Whatever has changed is noted in `faults`, for `status`, and raises `Incompatibl
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import tvm
 from tvm import relax
 from tvm.relax.frontend import nn
 
-from debug_agent.adapters.sdk import is_from_signal_handler
+from debug_agent.adapters.sdk import contextmanager, is_from_signal_handler
 
 faults: dict[str, None] = {}
 """What is incompatible, in the order in which it was found."""

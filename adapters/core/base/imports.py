@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
+
+from debug_agent.adapters.core.base.blocks import contextmanager
 
 ENTRY_POINTS = "debug_agent.adapters"
 """The group in which each adapter is listed under its framework's module name."""

@@ -1,11 +1,11 @@
 """The one way in which we change a framework's functions, and change them back."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial, wraps
 from types import WrapperDescriptorType
 from typing import Any
 
+from debug_agent.adapters.core.base.blocks import contextmanager
 from debug_agent.adapters.core.base.guard import log
 
 

@@ -4,8 +4,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 
+from debug_agent.adapters.core.base.blocks import contextmanager
 from debug_agent.adapters.core.base.guard import Guard
 from debug_agent.adapters.core.model.plan import Plan
 from debug_agent.adapters.core.model.probes import ProbeState
@@ -125,15 +125,21 @@ class RuleEngine:
     def _take_turn(self, patience: float) -> Iterator[bool]:
         """Yields whether the caller may judge: not while another thread does, nor in a signal
         handler that has interrupted the judging."""
-        if not self._turn.acquire(timeout=patience):
-            yield False
-            return
-        interrupted, self._judging = self._judging, True
+        acquired: list[bool] = []
         try:
-            yield not interrupted
+            # Native code keeps the answer, since a handler may raise as soon as `acquire` returns.
+            acquired += map(self._turn.acquire, [True], [patience])
+            if acquired == [False] or self._judging:
+                yield False
+                return
+            try:
+                self._judging = True
+                yield True
+            finally:
+                self._judging = False
         finally:
-            self._judging = interrupted
-            self._turn.release()
+            if acquired == [True]:
+                self._turn.release()
 
     def _due(self) -> list[RuleState]:
         return [state for state in self.states if state in self._sites.due]

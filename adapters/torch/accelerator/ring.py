@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -109,7 +109,7 @@ class Ring:
         for group, blocks in groups.values():
             self._measure_group(group, blocks)
 
-    @contextmanager
+    @sdk.contextmanager
     def rows(self, requests: Sequence[Request]) -> Iterator[tuple[int, launches.Addresses | None]]:
         """Reserves a row for each request, and yields the first position and the addresses.
 

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -76,7 +75,7 @@ class Rings:
             return request.promise
         return None
 
-    @contextmanager
+    @sdk.contextmanager
     def together(self) -> Iterator[None]:
         """Tensors that are measured inside share launches. Nothing may write to them meanwhile."""
         outer, self._thread.batch = self._thread.batch, {}
@@ -91,7 +90,7 @@ class Rings:
     def may_allocate(self) -> bool:
         return self._thread.may_allocate
 
-    @contextmanager
+    @sdk.contextmanager
     def in_graph_pool(self, maybe: bool) -> Iterator[None]:
         """Inductor warms a CUDA graph up in its pool, and raises if our tensors stay there."""
         outer, self._thread.may_allocate = self._thread.may_allocate, not maybe
@@ -100,7 +99,7 @@ class Rings:
         finally:
             self._thread.may_allocate = outer
 
-    @contextmanager
+    @sdk.contextmanager
     def falling_back(self, device: torch.device) -> Iterator[None]:
         """A failure inside makes the device use array operations from then on."""
         try:

@@ -1,7 +1,6 @@
 """The taps of one CUDA graph: gated launches of the kernel that were captured with it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -86,7 +85,7 @@ class Taps:
         self._wanted.append((number, request))
         return request.promise
 
-    @contextmanager
+    @sdk.contextmanager
     def replaying(self) -> Iterator[None]:
         """Around the launch of the graph. It opens the wanted gates, and shuts all others."""
         wanted, self._wanted = self._wanted, []

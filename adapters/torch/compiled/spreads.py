@@ -29,7 +29,7 @@ class Spread(NamedTuple):
         if compat.is_wrapper_subclass(local):  # a backend that has kept it whole
             return local
         make = sys.modules["torch.distributed.tensor"].DTensor.from_local
-        with torch.no_grad():
+        with compat.grad_mode(False):
             spread: Tensor = make(
                 local, self.mesh, self.placements, shape=self.shape, stride=self.stride
             )

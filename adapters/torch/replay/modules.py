@@ -4,7 +4,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -133,17 +133,16 @@ def _follow_calls(module: nn.Module, mode: Origins) -> None:
     module.register_forward_hook(leave, always_call=True)
 
 
-@contextmanager
+@sdk.contextmanager
 def _as_it_was(call: Call, autocast: bool) -> Iterator[None]:
     """Restores the state in which the call was made, and afterwards the program's own."""
-    with ExitStack() as stack:
+    with compat.grad_mode(call.has_grad), ExitStack() as stack:
         stack.callback(torch.set_rng_state, torch.get_rng_state())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         torch.set_rng_state(call.rng[0])
         random.setstate(call.rng[1])
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(compat.grad_mode(call.has_grad))
         is_on = autocast and call.autocast is not None
         stack.enter_context(torch.autocast("cpu", call.autocast, is_on, cache_enabled=False))
         if compat.DYNAMO in sys.modules:

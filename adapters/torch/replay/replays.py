@@ -1,7 +1,6 @@
 """Decides when to replay, and what. It must happen before the update, which spoils the weights."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -94,12 +93,12 @@ class Replays:
             return any(inner is module for inner in call.module.modules())
         return own is not None and is_inside(site.name, own.name)
 
-    @contextmanager
+    @sdk.contextmanager
     def muted(self) -> Iterator[None]:
         """The copy must not become a model, count steps, or have its notes and tensors stored."""
         restore, discovers = self._sites.stand_in(self._steps.plan, ()), self._sites.discovers
-        self._steps.script, self._sites.discovers = _Silence(), False
         try:
+            self._steps.script, self._sites.discovers = _Silence(), False
             yield
         finally:
             self._steps.script, self._sites.discovers = None, discovers

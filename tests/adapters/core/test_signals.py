@@ -11,6 +11,7 @@ import torch
 from debug_agent.adapters.core.base.budget import Lease
 from debug_agent.adapters.core.base.guard import Guard
 from debug_agent.adapters.core.session import session
+from tests.harness import ROOT
 
 WATCHING = """
     [probe.p]
@@ -224,3 +225,49 @@ def test_flush_works_in_a_handler_that_interrupts_any_line_of_ours(agent):
     """
     ended = agent.start(WATCHING).python(TRAINING + source, env={"DEBUG_AGENT_STRICT": None})
     assert (ended.stdout, ended.stderr) == ("", "")
+
+
+@pytest.mark.parametrize("error", ["TimeoutError", "KeyboardInterrupt"])
+def test_a_signal_at_any_point_leaves_pytorch_and_our_names_as_they_were(agent, error):
+    config = """
+    [probe.ops]
+    match = ["block", "1"]
+    op = "*"
+    [probe.named]
+    match = ["block", "0"]
+    actions = ["name"]
+    [probe.updates]
+    match = "0"
+    tensors = ["update"]
+    [step]
+    source = "user"
+    """
+    source = f"""
+    from torch import _C
+    from tests.interrupts import interrupted
+
+    def switches():
+        hidden = _C._dispatch_tls_local_exclude_set()
+        return torch.is_grad_enabled(), _C._is_torch_function_enabled(), str(hidden)
+
+    def work():
+        with adapters.scope("block"):
+            x = adapters.inspect(torch.ones(2) + 1, "x")
+        loss = model[1](model[0](x)).sum()
+        loss.backward()
+        adapters.note(loss=loss)
+        optimizer.step()
+        adapters.step()
+        assert _C._len_torch_dispatch_stack() == 0
+
+    adapters.attach(model, required=True)
+    work(), work()
+    before = switches()
+    gc.disable()  # a collection would hide what waits for one
+    for count, point in enumerate(interrupted(work, {error})):
+        assert switches() == before, point
+    assert count > 500
+    """
+    env = {"DEBUG_AGENT_STRICT": None, "PYTHONPATH": ROOT}
+    assert agent.start(WATCHING + config).python(TRAINING + source, env=env).stderr == ""
+    assert agent.values("SELECT DISTINCT site FROM stats WHERE site LIKE '%x'") == ["block.x"]

@@ -109,6 +109,37 @@ def test_dispatch_modes_see_named_ops_unless_unobserved():
     assert seen == ["aten.sin"]
 
 
+def test_modes_that_are_pushed_natively_see_ops_until_they_are_popped():
+    seen = []
+
+    class Dispatch(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append("dispatch")
+            return func(*args)
+
+    class Function(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append("function")
+            return func(*args)
+
+    x = torch.ones(1)
+    compat.push_dispatch_mode(mode := Dispatch())
+    compat.push_function_mode(Function())
+    inside = compat.dispatch_modes(), compat.count_function_modes()
+    x.sin()
+    compat.pop_function_mode()
+    compat.pop_dispatch_mode()
+    x.cos()
+    assert (inside, seen) == (([mode], 1), ["function", "dispatch"])
+
+
+def test_module_calls_are_found_on_the_stack():
+    seen, module = [], nn.Identity()
+    module.register_forward_hook(lambda *_: seen.append(compat.is_in_module_call()))
+    module(0)
+    assert (seen, compat.is_in_module_call()) == ([True], False)
+
+
 def test_transformed_tensors():
     seen, batch = [], torch.ones(3, 2)
 
