@@ -13,7 +13,11 @@ from torch._C import _DisableFuncTorch, _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import _symbolic_trace
 from torch.nn.modules import module as _module
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+)
 from torch.utils._pytree import tree_map_only
 
 from debug_agent.adapters.sdk import contextmanager
@@ -431,6 +435,14 @@ def check() -> None:
         query()
     _saved_tensor_hooks(True)
     is_in_custom_function()
+    count_function_modes()
+    mode = TorchDispatchMode()
+    try:
+        push_dispatch_mode(mode)
+        pop_dispatch_mode()
+    finally:
+        if mode in dispatch_modes():
+            _pop_mode()
     with torch.inference_mode(False), unobserved():
         leaf = torch.empty(0, device="cpu", requires_grad=True)
         with torch.enable_grad():

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+
+# Not that of blocks.py: `run` loads this file as every Python starts, and it must stay light.
+from contextlib import AbstractContextManager, contextmanager  # noqa: TID251
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
-
-from debug_agent.adapters.core.base.blocks import contextmanager
 
 ENTRY_POINTS = "debug_agent.adapters"
 """The group in which each adapter is listed under its framework's module name."""
