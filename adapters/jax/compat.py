@@ -10,6 +10,7 @@ from functools import partial, reduce
 from importlib import import_module
 from itertools import islice
 from traceback import walk_stack
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -40,14 +41,15 @@ from debug_agent.adapters.sdk import Guard, contextmanager
 
 __all__ = ["NameStack", "Scope"]
 
+mesh_options = SimpleNamespace(**vars(config) | vars(mesh))
+"""JAX 0.10 keeps them in `config`, and 0.12 in `mesh`."""
+
 _USED: dict[str, str | None] = {
     "api._post_hook_state": None,
     "api.vjp": "fun",
     "callback._callback_op_sharding": "_ _ _",
     "callback.emit_python_callback": "_ _ _ _ _ _ has_side_effect= returns_token= sharding=",
     "config.NumpyDtypePromotion": None,
-    "config.abstract_mesh_context_manager": None,
-    "config.device_context": None,
     "config.disable_jit.get_local": None,
     "config.disable_jit.set_local": None,
     "core.ShapedArray": "_ _",
@@ -66,6 +68,8 @@ _USED: dict[str, str | None] = {
     "effects.remat_allowed_effects": None,
     "mesh.empty_abstract_mesh": None,
     "mesh.empty_concrete_mesh": None,
+    "mesh_options.abstract_mesh_context_manager": None,
+    "mesh_options.device_context": None,
     "mlir.TokenSet": "",
     "mlir.build_mlir_module_helper": "_ name= platforms= backend= axis_context=",
     "mlir.custom_call": "_ result_types= operands= backend_config= has_side_effect=",
@@ -502,8 +506,8 @@ def jit_enabled() -> AbstractContextManager[None]:
 @contextmanager
 def no_mesh() -> Iterator[None]:
     with (
-        setting(config.device_context, mesh.empty_concrete_mesh),
-        setting(config.abstract_mesh_context_manager, mesh.empty_abstract_mesh),
+        setting(mesh_options.device_context, mesh.empty_concrete_mesh),
+        setting(mesh_options.abstract_mesh_context_manager, mesh.empty_abstract_mesh),
     ):
         yield
 
