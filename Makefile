@@ -70,9 +70,10 @@ test-xla: setup-xla
 # the tests that depend most on other packages. torch_xla and TVM have one allowed version each.
 VERSION_TESTS := compatibility agent/config/test_loader.py agent/store/test_reader.py \
 	adapters/torch/test_compat.py adapters/torch/test_modules.py \
-	adapters/torch/test_operands.py rules/test_loss.py rules/test_replay.py
+	adapters/torch/test_operands.py rules/test_loss.py rules/test_replay.py \
+	adapters/core/test_blocks.py adapters/core/test_signals.py
 # None of these imports Flax NNX, which lags behind the newest JAX: 0.12.12 fails under JAX 0.12.2.
-JAX_VERSION_TESTS := compat dispatch lowering transforms
+JAX_VERSION_TESTS := compat dispatch lowering signals transforms
 test-oldest: build/python-3.11/bin/python
 test-oldest: RESOLUTION := lowest-direct
 test-newest: build/python-3.15/bin/python

@@ -7,6 +7,16 @@ import sys
 import traceback
 
 
+def may_run_handlers(frame, event, called):
+    """Not as a generator is closed, nor as a `with` statement enters. Newer Pythons report these
+    like a generator going on and like a call of `__enter__`, so there we skip those too."""
+    is_told_apart = sys.version_info < (3, 12)
+    if event == "call":
+        opcode, is_after_yield = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        return opcode == dis.opmap["RESUME"] and (is_told_apart or not is_after_yield)
+    return event == "c_return" and (is_told_apart or called.__name__ != "__enter__")
+
+
 def interrupted(work, error=TimeoutError):
     """Calls `work` until no point is left. Yields each point while its exception is being handled,
     as a program's `except` block would see things, and calls `work` once undisturbed after it."""
@@ -15,10 +25,8 @@ def interrupted(work, error=TimeoutError):
     def handler(number, frame):
         raise error("interrupted")
 
-    def profile(frame, event, _):
-        # A generator that is being closed reports a call too, but no handler runs there.
-        is_start = event == "call" and frame.f_code.co_code[frame.f_lasti] == dis.opmap["RESUME"]
-        if not (is_start or event == "c_return"):
+    def profile(frame, event, called):
+        if not may_run_handlers(frame, event, called):
             return
         stack = traceback.walk_stack(frame)
         inside = list(itertools.takewhile(lambda at: at[0].f_code is not work.__code__, stack))
@@ -35,7 +43,8 @@ def interrupted(work, error=TimeoutError):
         try:
             sys.setprofile(profile)
             work()
-        except error:
+        except (error, ValueError) as raised:  # jaxlib's caches quote it in a ValueError
+            assert f"{error.__name__}: interrupted" in f"{type(raised).__name__}: {raised}"
             yield list(last)
         else:
             assert not last, f"the exception was lost in {last}"

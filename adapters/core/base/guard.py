@@ -3,10 +3,11 @@
 import inspect
 import itertools
 import logging
+import re
 import signal
 import traceback
 from pathlib import Path
-from types import FrameType, ModuleType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 
 from debug_agent.adapters.core.base import switches
 
@@ -85,7 +86,13 @@ def is_from_signal_handler(error: BaseException) -> bool:
     """
     installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code in installed or _has_handler_arguments(frame) for frame, _ in frames)
+    if any(frame.f_code in installed or _has_handler_arguments(frame) for frame, _ in frames):
+        return True
+    # Native code, such as jaxlib's caches, may raise its own error, with the first one as text.
+    quoted = re.findall(r'File "(.*)", line \d+, in (.*)', text := str(error))
+    return "\nKeyboardInterrupt" in text or any(
+        (code.co_filename, code.co_name) in quoted for code in installed if type(code) is CodeType
+    )
 
 
 def _code_of(handler: object) -> object:

@@ -3,6 +3,7 @@
 import functools
 import signal
 import sys
+import traceback
 import weakref
 
 import pytest
@@ -77,6 +78,20 @@ def test_the_guard_lets_through_what_a_handler_raises_and_nothing_else(handler, 
         with guard:
             raise Preempted
         assert len(guard.problems) == 1
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+@pytest.mark.parametrize("handler", [plain, signal.default_int_handler])
+def test_the_guard_lets_through_an_error_that_quotes_a_handlers(handler, monkeypatch):
+    monkeypatch.delenv("DEBUG_AGENT_STRICT")
+    guard, before = Guard(), signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises((Preempted, KeyboardInterrupt)) as first:
+            signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(ValueError, match="cannot compare"), guard:
+            raise ValueError("cannot compare:\n" + "".join(traceback.format_exception(first.value)))
+        assert not guard.problems
     finally:
         signal.signal(signal.SIGUSR1, before)
 
