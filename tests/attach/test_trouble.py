@@ -96,7 +96,8 @@ def test_a_stuck_job_gets_a_verdict_and_ignores_the_call_when_it_wakes(agent, ho
 
 
 def test_a_job_that_only_polls_is_attached_and_gets_a_verdict(agent):
-    job = Job(agent.start(), "for step in steps(): time.sleep(0.5)  # polls")
+    source = "any(step == 3 for step in steps())\nwhile True: time.sleep(0.5)  # polls"
+    job = Job(agent.start(), source)
     (target,) = find_targets(job.pid)
     done = job.attach("--wait", "3", code=1)
     assert "has run no model" in done.stderr
