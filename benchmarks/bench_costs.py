@@ -13,7 +13,7 @@ import torch
 from benchmarks.measure import compare, judge, watching
 from debug_agent import adapters
 from debug_agent.adapters.core.session import session
-from debug_agent.adapters.torch.tensors import summarize_host
+from debug_agent.adapters.torch.measure.tensors import summarize_host
 from tests.harness import Watch
 
 # NumPy comes first, since every framework has loaded it by then.

@@ -21,30 +21,30 @@ from debug_agent.adapters.sdk import (
     contextmanager,
 )
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.attention.watcher import Attention
 from debug_agent.adapters.torch.captures import Captures
 from debug_agent.adapters.torch.compiled.support import CompileSupport
-from debug_agent.adapters.torch.fallbacks import Fallbacks
-from debug_agent.adapters.torch.fast_paths import keep_fast_paths
-from debug_agent.adapters.torch.forensics import Forensics
-from debug_agent.adapters.torch.late import updates_so_far
-from debug_agent.adapters.torch.measure import Measurer
-from debug_agent.adapters.torch.models import Models
-from debug_agent.adapters.torch.module_hooks import ModuleHooks
+from debug_agent.adapters.torch.derived.attention.watcher import Attention
+from debug_agent.adapters.torch.derived.unit_peaks import UnitPeaks
+from debug_agent.adapters.torch.diagnose.forensics import Forensics
+from debug_agent.adapters.torch.measure.tensors import can_copy
+from debug_agent.adapters.torch.measurer import Measurer
+from debug_agent.adapters.torch.modules.fallbacks import Fallbacks
+from debug_agent.adapters.torch.modules.fast_paths import keep_fast_paths
+from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.modules.module_hooks import ModuleHooks
+from debug_agent.adapters.torch.modules.ops import Ops
+from debug_agent.adapters.torch.modules.outermost import Outermost
+from debug_agent.adapters.torch.modules.ranges import Ranges
+from debug_agent.adapters.torch.modules.suspects import causes
 from debug_agent.adapters.torch.native._visits import Visits
-from debug_agent.adapters.torch.ops import Ops
-from debug_agent.adapters.torch.optimizers import Optimizers
-from debug_agent.adapters.torch.outermost import Outermost
-from debug_agent.adapters.torch.parameters import Parameters
-from debug_agent.adapters.torch.ranges import Ranges
-from debug_agent.adapters.torch.scalers import Scalers
-from debug_agent.adapters.torch.stacks.libraries import follow_libraries
-from debug_agent.adapters.torch.stacks.stack import Stack
-from debug_agent.adapters.torch.suspects import causes
-from debug_agent.adapters.torch.tensors import can_copy
-from debug_agent.adapters.torch.ties import Ties
-from debug_agent.adapters.torch.unclipped import Unclipped
-from debug_agent.adapters.torch.unit_peaks import UnitPeaks
+from debug_agent.adapters.torch.training.late import updates_so_far
+from debug_agent.adapters.torch.training.optimizers import Optimizers
+from debug_agent.adapters.torch.training.parameters import Parameters
+from debug_agent.adapters.torch.training.scalers import Scalers
+from debug_agent.adapters.torch.training.stacks.libraries import follow_libraries
+from debug_agent.adapters.torch.training.stacks.stack import Stack
+from debug_agent.adapters.torch.training.ties import Ties
+from debug_agent.adapters.torch.training.unclipped import Unclipped
 from debug_agent.protos.diagnosis.replay import Replay
 
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.accelerator.script import Script
-from debug_agent.adapters.torch.accelerator.taps import Taps
-from debug_agent.adapters.torch.measure import Measurer
-from debug_agent.adapters.torch.models import Models
-from debug_agent.adapters.torch.optimizers import Optimizers
+from debug_agent.adapters.torch.cuda.script import Script
+from debug_agent.adapters.torch.cuda.taps import Taps
+from debug_agent.adapters.torch.measurer import Measurer
+from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.training.optimizers import Optimizers
 from debug_agent.protos import wire_pb2 as wire
 
 NO_KERNEL = "measuring inside a CUDA graph needs the Triton kernel; see why it is not in use"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_xla import runtime as xla_runtime
 
 from debug_agent.adapters.torch.compat import unobserved
-from debug_agent.adapters.torch.tensors import as_array
+from debug_agent.adapters.torch.measure.tensors import as_array
 from debug_agent.adapters.torch_xla import compat, spmd
 
 SPANS_HOSTS = "its tensor is spread over hosts; give it an even mark_sharding to get its shards"

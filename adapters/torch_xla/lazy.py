@@ -13,7 +13,7 @@ from torch_xla import runtime as xla_runtime
 
 from debug_agent.adapters.sdk import Shard, WeakKeys, Worker
 from debug_agent.adapters.torch.compat import in_backward, unobserved
-from debug_agent.adapters.torch.device import MAX_WAITING, DeviceQueue, Transfer
+from debug_agent.adapters.torch.measure.device import MAX_WAITING, DeviceQueue, Transfer
 from debug_agent.adapters.torch_xla import compat, reductions, spmd
 from debug_agent.adapters.torch_xla.delivery import (
     PendingRead,

@@ -9,7 +9,7 @@ import torch
 
 from debug_agent import adapters
 from debug_agent.adapters.core.session import session
-from debug_agent.adapters.torch.measure import Measurer
+from debug_agent.adapters.torch.measurer import Measurer
 from tests.harness import PATIENCE
 from tests.reference import assert_statistics
 

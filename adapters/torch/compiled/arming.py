@@ -8,8 +8,8 @@ from torch import nn
 from debug_agent.adapters.sdk import ProbeState, Site, Sites, Steps, WeakKeys, explain_skip
 from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, TracedSite
-from debug_agent.adapters.torch.hooks import HookHider
-from debug_agent.adapters.torch.models import Models
+from debug_agent.adapters.torch.modules.hooks import HookHider
+from debug_agent.adapters.torch.modules.models import Models
 
 NO_OPS = "ops inside a compiled graph are not sites; probe their module, or run it uncompiled"
 NO_SPAN = "a scope inside a compiled graph only prefixes names; it has no span"

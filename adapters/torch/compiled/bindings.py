@@ -10,7 +10,7 @@ from debug_agent.adapters.sdk import Site, Sites, WeakKeys, scopes
 from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.compiled.arming import Arming
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, TracedSite
-from debug_agent.adapters.torch.models import Member, Models
+from debug_agent.adapters.torch.modules.models import Member, Models
 
 MAX_BINDINGS = 4096
 

@@ -15,8 +15,8 @@ from debug_agent.adapters.torch.compiled.explain import Compilation
 from debug_agent.adapters.torch.compiled.tracing import GraphTrace
 from debug_agent.adapters.torch.graphs.listing import graph_hash
 from debug_agent.adapters.torch.graphs.record import store_listings
-from debug_agent.adapters.torch.hooks import HookHider, has_only_ours
-from debug_agent.adapters.torch.models import Models
+from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
+from debug_agent.adapters.torch.modules.models import Models
 
 __all__ = ["Compiler", "calls"]  # the API finds `calls` among the loaded modules
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from debug_agent.adapters.sdk import current_adapter
 from debug_agent.adapters.torch import compat as eager_compat
-from debug_agent.adapters.torch.accelerator.taps import TapTensor
 from debug_agent.adapters.torch.compiled import compat, inductor, spreads
 from debug_agent.adapters.torch.compiled.graph_calls import GraphCall, GraphCalls
-from debug_agent.adapters.torch.views import window_on
+from debug_agent.adapters.torch.cuda.taps import TapTensor
+from debug_agent.adapters.torch.modules.views import window_on
 
 _CUDAGRAPH_TREES = "torch._inductor.cudagraph_trees"
 """Imported once torch.compile makes CUDA graphs."""

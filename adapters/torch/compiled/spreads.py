@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from debug_agent.adapters.torch import compat, shards
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.measure import shards
 
 
 class Spread(NamedTuple):

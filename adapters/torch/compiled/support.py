@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from debug_agent.adapters.sdk import ImportWatcher, Library, Runtime
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.hooks import HookHider, has_only_ours
-from debug_agent.adapters.torch.models import Models
+from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
+from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.modules.outermost import Outermost
+from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.native._visits import Visits
-from debug_agent.adapters.torch.outermost import Outermost
-from debug_agent.adapters.torch.ranges import Ranges
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.arming import Arming

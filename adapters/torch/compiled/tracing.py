@@ -15,8 +15,8 @@ from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, TracedS
 from debug_agent.adapters.torch.compiled.spreads import Spread
 from debug_agent.adapters.torch.compiled.variables import Variable
 from debug_agent.adapters.torch.graphs.listing import UNLISTED
-from debug_agent.adapters.torch.ops import LIBRARY
-from debug_agent.adapters.torch.shards import is_spread
+from debug_agent.adapters.torch.measure.shards import is_spread
+from debug_agent.adapters.torch.modules.ops import LIBRARY
 
 NOT_PLAIN = "in a compiled graph, tensor subclasses other than DTensor get no tap"
 NO_GRADIENTS = "with compiled autograd, gradients in compiled graphs get no tap"

@@ -4,7 +4,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from debug_agent.adapters.sdk import HostReader, Recorder, Site, TensorRequest
-from debug_agent.adapters.torch.shards import Parts
+from debug_agent.adapters.torch.measure.shards import Parts
 
 Input = tuple[str, Tensor, int, int, int]
 """An input of a call: its path, the tensor, the tensor's version then, and a seq and a time."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from debug_agent import adapters
-from debug_agent.adapters.torch.ties import Stretch
+from debug_agent.adapters.torch.training.ties import Stretch
 from tests.adapters.stacks.training import Model, adam, batch, loss_of, unsharded
 
 

@@ -15,7 +15,7 @@ from torch.profiler import profile
 from torch.utils.checkpoint import checkpoint
 
 from debug_agent import adapters
-from debug_agent.adapters.torch.attention import extremes
+from debug_agent.adapters.torch.derived.attention import extremes
 from tests.reference import assert_attention
 
 PROBE = '[probe.p]\nmatch = "**"\ntensors = ["attention_logits"]\nactions = ["stats", "dump"]\n'

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from debug_agent import adapters
-from debug_agent.adapters.torch import streams
-from debug_agent.adapters.torch.device import DeviceQueue
+from debug_agent.adapters.torch.measure import streams
+from debug_agent.adapters.torch.measure.device import DeviceQueue
 from tests.harness import wait_for
 
 ALL = '[probe.p]\nmatch = "**"\n'

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from debug_agent import adapters
-from debug_agent.adapters.torch.device import DeviceQueue
-from debug_agent.adapters.torch.tensors import KERNEL_CODES, as_array
+from debug_agent.adapters.torch.measure.device import DeviceQueue
+from debug_agent.adapters.torch.measure.tensors import KERNEL_CODES, as_array
 from debug_agent.protos.rules import KINDS
 from tests.reference import assert_histogram, assert_statistics
 

@@ -5,7 +5,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from debug_agent.adapters.core.base.patches import Patches
-from debug_agent.adapters.torch.operands import Operands
+from debug_agent.adapters.torch.training.operands import Operands
 
 
 @pytest.fixture

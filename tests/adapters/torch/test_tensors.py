@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from debug_agent import adapters
-from debug_agent.adapters.torch.device import DeviceQueue
+from debug_agent.adapters.torch.measure.device import DeviceQueue
 from tests.reference import assert_statistics, checksum
 
 ALL = '[probe.p]\nmatch = "**"\nactions = ["checksum", "dump"]'

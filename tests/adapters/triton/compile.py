@@ -9,8 +9,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from debug_agent.adapters.torch.accelerator import kernel, launches
-from debug_agent.adapters.torch.accelerator.sources import Source
+from debug_agent.adapters.torch.cuda import kernel, launches
+from debug_agent.adapters.torch.cuda.sources import Source
 
 name = sys.argv[1]
 target = GPUTarget("hip", name, 64) if "gfx" in name else GPUTarget("cuda", int(name[3:]), 32)

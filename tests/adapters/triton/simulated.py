@@ -13,8 +13,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from debug_agent.adapters.torch import compat, streams
-from debug_agent.adapters.torch.accelerator import launches
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.cuda import launches
+from debug_agent.adapters.torch.measure import streams
 
 CPU = torch.device("cpu")
 

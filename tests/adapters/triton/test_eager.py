@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from debug_agent import adapters
 from debug_agent.adapters.core.session import session
-from debug_agent.adapters.torch.accelerator import launches, memory, ring
+from debug_agent.adapters.torch.cuda import launches, memory, ring
 from tests.harness import wait_for
 from tests.reference import assert_statistics
 

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from debug_agent import adapters
-from debug_agent.adapters.torch import captures, measure
-from debug_agent.adapters.torch.accelerator import launches, taps
+from debug_agent.adapters.torch import captures
+from debug_agent.adapters.torch import measurer as measure
+from debug_agent.adapters.torch.cuda import launches, taps
 from debug_agent.doctor import checks
 from debug_agent.doctor.probing import Probing
 from debug_agent.doctor.with_torch import Torch

@@ -7,8 +7,8 @@ from torch import nn
 
 from debug_agent import adapters
 from debug_agent.adapters.sdk import current_adapter
-from debug_agent.adapters.torch.accelerator import memory, sources
-from debug_agent.adapters.torch.tensors import as_array
+from debug_agent.adapters.torch.cuda import memory, sources
+from debug_agent.adapters.torch.measure.tensors import as_array
 from tests.adapters.triton.test_graphs import FIRST, OFF, Job, new_model
 from tests.reference import assert_histogram
 

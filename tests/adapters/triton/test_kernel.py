@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import interpreter_builder
 
-from debug_agent.adapters.torch.accelerator import launches, memory, sources
-from debug_agent.adapters.torch.tensors import as_array
+from debug_agent.adapters.torch.cuda import launches, memory, sources
+from debug_agent.adapters.torch.measure.tensors import as_array
 from debug_agent.protos.summary import FIGURES, Summary
 from tests.harness import ROOT
 from tests.reference import assert_statistics, checksum

@@ -1,0 +1,149 @@
+"""Updates that change nothing, and optimizers that have lost their state."""
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from debug_agent.adapters.torch.diagnose.loop.check import (
+    PATIENCE,
+    Check,
+    Loop,
+    first_with_gradient,
+    gradient_of,
+    listed,
+    weights_of,
+)
+from debug_agent.adapters.torch.diagnose.peeks import Peek
+
+PERIOD = 4
+SAMPLE = 4
+
+
+class NoUpdate(Check):
+    """Compares checksums, since a write through `.data` leaves no other sign. All weights are read
+    at first. Then a few small weights that changed are followed, until they stop changing."""
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._sample: list[int] | None = None
+        self._looks: list[dict[int, Peek]] = []
+        self._rate: float | None = None
+        self._streak = 0
+        self._has_changed = self._had_gradient = self._is_done = False
+
+    def before_update(self, optimizer: Optimizer, number: int) -> None:
+        self._had_gradient = self._had_gradient or first_with_gradient(optimizer) is not None
+
+    def after_update(self, optimizer: Optimizer, number: int) -> None:
+        if number % PERIOD != 1 or self._is_done:
+            return
+        self.before_update(optimizer, number)  # a closure computes the gradients inside the update
+        weights = weights_of(optimizer)
+        chosen = range(len(weights)) if self._sample is None else self._sample
+        self._looks.append(
+            {n: self.loop.peek(weights[n], True) for n in chosen if n < len(weights)}
+        )
+        # On a device the newest look has not arrived yet.
+        arrived = [look for look in self._looks if any(p.summary for p in look.values())]
+        if len(arrived) > 1:
+            self._compare(optimizer, *arrived[-2:])
+            self._looks.remove(arrived[-2])
+        del self._looks[:-2]
+        self._had_gradient = False
+
+    def _compare(self, optimizer: Optimizer, old: dict[int, Peek], new: dict[int, Peek]) -> None:
+        weights, rate = weights_of(optimizer), _rate(optimizer)
+        pairs = {
+            n: (old[n].summary, p.summary) for n, p in new.items() if n in old and n < len(weights)
+        }
+        changed = [
+            n for n, (a, b) in pairs.items() if not a or not b or b.nan or a.checksum != b.checksum
+        ]
+        is_warming_up = self._had_gradient and (self._rate is None or rate > self._rate)
+        self._rate = rate
+        if changed:
+            if not self._has_changed and len(pairs) == len(weights):
+                self._mention_stuck(
+                    [w for n, w in enumerate(weights) if n not in changed], optimizer
+                )
+            self._has_changed = self.loop.is_training = True
+            self._sample = sorted(changed, key=lambda n: weights[n].numel())[:SAMPLE]
+            self._streak = 0
+            return
+        self._sample, self._streak = None, 0 if is_warming_up else self._streak + 1
+        # A fused optimizer is called even in the steps that GradScaler skips.
+        enough = 6 if hasattr(optimizer, "found_inf") else 2
+        if self._streak >= enough and len(pairs) == len(weights):
+            self._is_done = True
+            self._explain(optimizer, rate)
+
+    def _explain(self, optimizer: Optimizer, rate: float) -> None:
+        weights, kind = weights_of(optimizer), type(optimizer).__name__
+        names = self.loop.names(weights)
+        is_alone = len(self.loop.optimizers()) == 1 or not self.loop.is_training
+        if not self._had_gradient:
+            if not any(weight.requires_grad for weight in weights):
+                reason, advice = "are all frozen", "set requires_grad on what should learn"
+            else:
+                reason = "never get a gradient"
+                advice = (
+                    "check that the loss depends on them, and that zero_grad() comes after step()"
+                )
+            message = (
+                f"Nothing is being trained: the parameters of {kind} ({listed(names)}) {reason}"
+            )
+            self.loop.report("no_gradient", message, advice, is_fault=is_alone, parameters=names)
+        elif rate == 0:
+            message = f"No weight changes, since the learning rate of {kind} is 0"
+            self.loop.report("no_update", message, "check the schedule", is_fault=False)
+        else:
+            dtype = str(weights[0].dtype).removeprefix("torch.")
+            message = (
+                f"No weight changes, though {kind} has gradients and a learning rate of {rate:.3g}"
+            )
+            advice = f"check for gradients that are zero, and for updates too small for {dtype}"
+            # Weights that used to change may have converged.
+            is_fault = is_alone and not self._has_changed and rate > 0
+            self.loop.report("no_update", message, advice, is_fault=is_fault, parameters=names)
+
+    def _mention_stuck(self, unchanged: list[Tensor], optimizer: Optimizer) -> None:
+        stuck = [w for w in unchanged if w.itemsize < 4 and gradient_of(w) is not None]
+        if stuck and all(group.get("lr") for group in optimizer.param_groups):
+            names = self.loop.names(stuck)
+            message = f"The updates of {listed(names)} are lost to rounding"
+            advice = "keep these weights in float32"
+            self.loop.report("no_update", message, advice, is_fault=False, parameters=names)
+
+
+class StateReset(Check):
+    _was_empty = False
+
+    def before_update(self, optimizer: Optimizer, number: int) -> None:
+        self._was_empty = not any(optimizer.state.values())
+
+    def after_update(self, optimizer: Optimizer, number: int) -> None:
+        if number > 1 and not self._was_empty:
+            return
+        if not any(
+            any(x is not None for x in state.values()) for state in optimizer.state.values()
+        ):
+            return  # it keeps none, as plain SGD
+        loop, kind, weight = self.loop, type(optimizer).__name__, weights_of(optimizer)[0]
+        # The next model of a sweep may get the same ids, but not the same `naming`.
+        key = kind, id(weight), loop.models.naming
+        is_reset = self._was_empty and (key in loop.resets or (not loop.resets and loop.is_resumed))
+        resets = loop.resets[key] = loop.resets.get(key, 0) + 1 if is_reset and number == 1 else 0
+        if resets == PATIENCE:
+            message = f"A new {kind} is made again and again, so its state never builds up"
+            advice = "make the optimizer once, outside the loop"
+            loop.report("optimizer_reset", message, advice, is_fault=loop.updates <= 2 * PATIENCE)
+        elif is_reset and resets <= 1:
+            message = f"The state of the optimizer {kind} was reset"
+            advice = "save optimizer.state_dict() with the model, and load it on a resume"
+            loop.report("optimizer_reset", message, advice, is_fault=False, repeats=True)
+
+
+def _rate(optimizer: Optimizer) -> float:
+    """The largest learning rate; NaN if that is unknown, as when it is on a device."""
+    rates = [group.get("lr") for group in optimizer.param_groups]
+    known = [float(r) for r in rates if r is not None and (not isinstance(r, Tensor) or r.is_cpu)]
+    return max(known) if len(known) == len(rates) else float("nan")

@@ -1,0 +1,244 @@
+"""Hooks optimizers: `optimizer.step()` ends our step, and learning rates are stored as notes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from debug_agent.adapters.sdk import Guard, Notes, Steps, WeakKeys, contextmanager
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.diagnose.forensics import Forensics
+from debug_agent.adapters.torch.training.late import instances
+from debug_agent.adapters.torch.training.parameters import Parameters
+from debug_agent.adapters.torch.training.scalers import Scalers
+from debug_agent.adapters.torch.training.ties import held_by
+from debug_agent.adapters.torch.training.unclipped import Unclipped
+
+OVERWRITTEN = "the CUDA graph changes the weights' gradients after the update; clear them before it"
+STILL_SCALED = "the optimizer unscales the gradients itself, as it reads them"
+UNSEEN = "the library updates the weights without the step() of a torch.optim.Optimizer"
+UNCHECKED = "training_loop does not check an optimizer that works on a library's master weights"
+
+_GRADIENTS = "weight_grad", "unclipped_grad"
+
+
+@dataclass
+class Update:
+    """One update by a library, which may call optimizers any number of times."""
+
+    prepare: Callable[[Optimizer | None, object], None]
+    has_scaler: bool = False
+    is_skipped: bool = False
+    """Set by the library's file in `stacks`."""
+    first: Optimizer | None = None
+    """The first optimizer that has run."""
+
+    def begin(self, optimizer: Optimizer | None, loss_scale: object) -> None:
+        """`loss_scale` is None without a loss scaler."""
+        self.has_scaler = loss_scale is not None
+        self.prepare(optimizer, loss_scale)
+
+
+class Optimizers:
+    def __init__(
+        self,
+        guard: Guard,
+        steps: Steps,
+        notes: Notes,
+        parameters: Parameters,
+        unclipped: Unclipped,
+        scalers: Scalers,
+        forensics: Forensics,
+    ) -> None:
+        self._forensics = forensics
+        self._guard = guard
+        self._steps = steps
+        self._notes = notes
+        self._parameters = parameters
+        self._unclipped = unclipped
+        self._known: WeakKeys[Optimizer, None] = WeakKeys()
+        self._numbers: WeakKeys[Optimizer, int] = WeakKeys()
+        """Optimizers are numbered in the order in which they first step."""
+        self._first_stepped: WeakKeys[Optimizer, int] = WeakKeys()
+        self._depth: Counter[int] = Counter()  # `super().step()` runs the hooks again
+        self._scalers = scalers
+        self._update: Update | None = None
+        self._are_ignored = False
+        self._captured: list[tuple[Optimizer, list[tuple[int, int]]]] = []
+        """Optimizers that have stepped in the running capture, with their gradients' versions."""
+        self._overwrite_gradients: WeakKeys[Optimizer, None] = WeakKeys()
+        """Optimizers whose CUDA graph changes the gradients after the update."""
+        self._handles = [
+            register_optimizer_step_pre_hook(self._before),
+            register_optimizer_step_post_hook(self._after),
+        ]
+
+    def living(self) -> list[Optimizer]:
+        return list(self._known)
+
+    def adopt(self, optimizer: Optimizer, has_masters: bool) -> None:
+        """For an optimizer that a library runs."""
+        self._known[optimizer] = None
+        self._steps.expect("optimizer")
+        if has_masters:
+            self._forensics.loop.with_masters[optimizer] = None
+
+    @contextmanager
+    def update(self, owner: object) -> Iterator[Update]:
+        """Makes one step of all that a library's optimizer does, even if it skips the update."""
+        if self._update is not None:  # one optimizer of a chain
+            yield Update(lambda _optimizer, _scale: None)
+            return
+        update = self._update = Update(self._begin_update)
+        try:
+            self._scalers.is_in_update = True
+            yield update
+        finally:
+            self._update, self._scalers.is_in_update = None, False
+        with self._guard:
+            if update.is_skipped and update.has_scaler:
+                self._scalers.skipped_by_library()
+            elif update.first is not None:
+                self._forensics.loop.after_update(update.first)
+            elif not update.is_skipped:
+                self._parameters.explain(UNSEEN, *_GRADIENTS, "optimizer_state", "update")
+            self._steps.signal("optimizer", owner)
+
+    @contextmanager
+    def ignored(self) -> Iterator[None]:
+        before, self._are_ignored = self._are_ignored, True
+        try:
+            yield
+        finally:
+            self._are_ignored = before
+
+    def remarks(self) -> list[str]:
+        return [UNCHECKED] if self._forensics.loop.with_masters else []
+
+    def search(self, model: nn.Module) -> None:
+        """Looks for the model's optimizer before it first steps.
+
+        Under gradient accumulation, that is the only way to know that the model's second call is
+        not a second step. PyTorch keeps no list of optimizers; the search takes about 50 ms.
+        """
+        trained = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+        if not trained or any(trained & held_by(known) for known in self.living()):
+            return
+        for found in instances(Optimizer):
+            if "param_groups" in vars(found) and trained & held_by(found):
+                self._known[found] = None
+                self._steps.expect("optimizer")
+
+    def capture_ended(self) -> None:
+        while self._captured:
+            optimizer, gradients = self._captured.pop()
+            if gradients != _gradient_versions(optimizer):
+                self._overwrite_gradients[optimizer] = None
+
+    def replayed(self, optimizer: Optimizer) -> None:
+        """Records the tensors of an optimizer that a CUDA graph has just run."""
+        with_gradients = optimizer not in self._overwrite_gradients
+        if with_gradients:
+            self._parameters.gradients(optimizer)
+        else:
+            self._parameters.explain(OVERWRITTEN, "weight_grad")
+        self._parameters.updated(optimizer, with_gradients)
+
+    def forget_interrupted_steps(self) -> None:
+        self._depth.clear()
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _index(self, optimizer: Optimizer) -> int:
+        if optimizer not in self._numbers:
+            self._known[optimizer] = None
+            self._first_stepped[optimizer] = self._forensics.loop.now()
+            if earlier := next((o for o in self._numbers if self._replaces(optimizer, o)), None):
+                self._numbers[optimizer] = self._numbers.pop(earlier)
+                self._steps.hand_over(earlier, optimizer)
+            else:
+                self._numbers[optimizer] = max(self._numbers.values(), default=-1) + 1
+        return self._numbers[optimizer]
+
+    def _replaces(self, new: Optimizer, old: Optimizer) -> bool:
+        """Whether `new` was made for the same weights after `old` had stepped, as in a resume."""
+        is_later = self._forensics.loop.made_at(new) > self._first_stepped[old]
+        return is_later and held_by(new) == held_by(old)
+
+    def _begin_update(self, optimizer: Optimizer | None, loss_scale: object) -> None:
+        self._steps.begin()
+        self._unclipped.library_updates()
+        if optimizer is not None:  # later, the library may show it one group at a time
+            self._note_rates(optimizer)
+        if loss_scale is not None:
+            self._scalers.scaled_by_library(loss_scale)
+
+    def _note_rates(self, optimizer: Optimizer) -> None:
+        index = self._index(optimizer)
+        for number, group in enumerate(optimizer.param_groups):
+            key = f"lr.{index}.{number}" if index else f"lr.{number}" if number else "lr"
+            self._notes.store(key, group.get("lr"))
+
+    def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_compiling() or self._are_ignored:
+            return
+        with self._guard:
+            self._depth[id(optimizer)] += 1
+            if self._depth[id(optimizer)] > 1:
+                return
+            update = self._update
+            if update is None:
+                self._index(optimizer)
+                self._steps.begin()
+                self._note_rates(optimizer)
+            self._scalers.optimizer_called(optimizer)
+            if self._steps.script:
+                self._captured.append((optimizer, _gradient_versions(optimizer)))
+            if isinstance(scale := kwargs.get("grad_scale"), float) and scale != 1:
+                self._parameters.explain(STILL_SCALED, *_GRADIENTS)
+            elif not _readies_gradients(optimizer, args, kwargs):
+                self._unclipped.before_update(optimizer)
+                self._parameters.gradients(optimizer)
+            if update is None or update.first is None:
+                self._forensics.before_update(optimizer)
+            if update is not None:
+                update.first = update.first or optimizer
+            self._parameters.before_update(optimizer)
+
+    def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_compiling() or self._are_ignored:
+            return
+        with self._guard:
+            self._depth[id(optimizer)] -= 1
+            if self._depth[id(optimizer)] > 0:
+                return
+            del self._depth[id(optimizer)]
+            if _readies_gradients(optimizer, args, kwargs):
+                self._unclipped.before_update(optimizer)
+                self._parameters.gradients(optimizer)
+            self._parameters.updated(optimizer)
+            if self._update is None:
+                self._forensics.loop.after_update(optimizer)
+                self._steps.signal("optimizer", optimizer)
+
+
+def _readies_gradients(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the gradients are only final after the step: a closure runs the backward pass in it,
+    and a fused optimizer under GradScaler unscales them in place as it goes."""
+    has_closure = any(callable(argument) for argument in (*args[1:], kwargs.get("closure")))
+    return has_closure or vars(optimizer).get("grad_scale") is not None
+
+
+def _gradient_versions(optimizer: Optimizer) -> list[tuple[int, int]]:
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return [(id(grad), compat.version_of(grad)) for grad in gradients if grad is not None]

@@ -1,0 +1,108 @@
+"""Follows GradScaler, which offers no hook: a step that it skips still counts, and is no fault."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+
+from debug_agent.adapters.sdk import Frameworks, Guard, Notes, Recorder, Stamp, Steps
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.training.losses import Losses
+from debug_agent.adapters.torch.training.unclipped import Unclipped
+from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, SKIP_IS_REPORTED
+
+
+class Scalers:
+    def __init__(
+        self,
+        guard: Guard,
+        steps: Steps,
+        recorder: Recorder,
+        notes: Notes,
+        frameworks: Frameworks,
+        losses: Losses,
+        unclipped: Unclipped,
+        on_skip: Callable[[], None],
+    ) -> None:
+        self._unclipped = unclipped
+        self._losses = losses
+        self._on_skip = on_skip
+        self._guard = guard
+        self._steps = steps
+        self._recorder = recorder
+        self._notes = notes
+        self._frameworks = frameworks
+        self._stepped = False
+        self.is_in_update = False
+        """Whether a library's update is running, which ends the step itself."""
+        frameworks.patches.wrap(GradScaler, "step", self._step)
+        frameworks.patches.wrap(GradScaler, "scale", self._scale)
+
+    def optimizer_called(self, optimizer: Optimizer) -> None:
+        """A fused optimizer is always called, and is told on the device whether to do nothing."""
+        self._stepped = True
+        found = getattr(optimizer, "found_inf", None)
+        if found is not None and self._steps.script:
+            self._steps.script.after_each_run(self._check, found)
+        elif found is not None:
+            self._check(found)
+
+    def scaled_by_library(self, scale: object) -> None:
+        """A library has scaled this step's loss, and will say if it skips the update."""
+        notes = self._recorder.readings.notes
+        if GRAD_SCALE not in notes:  # it may have shown in the loss
+            self._notes.store(GRAD_SCALE, scale)
+        notes[SKIP_IS_REPORTED] = 1
+
+    def skipped_by_library(self) -> None:
+        self._skipped(self._recorder.stamp(), "The loss scaler")
+        self._on_skip()
+
+    def _check(self, found: object) -> None:
+        if owner := self._frameworks.owner(found):
+            stamp = self._recorder.stamp()
+            owner[1].fetch_later(found)(
+                lambda array: self._skipped(stamp) if array.any() else None,
+                lambda _reason: self._recorder.lose("events"),
+            )
+
+    def _scale(self, scale: Callable[..., Any], scaler: GradScaler, outputs: Any) -> Any:
+        result = scale(scaler, outputs)
+        if not is_compiling() and scaler.is_enabled() and not self._steps.script:
+            with self._guard:
+                self._losses.scaled(outputs, result)
+                self._unclipped.loss_scaled(compat.scale_of(scaler))
+                # The step's own note comes only with the update.
+                notes = self._recorder.readings.notes
+                notes[SKIP_IS_REPORTED], notes[GRAD_SCALE] = 1, notes.get(GRAD_SCALE, 1)
+        return result
+
+    def _step(
+        self,
+        step: Callable[..., Any],
+        scaler: GradScaler,
+        optimizer: Optimizer,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if is_compiling() or not scaler.is_enabled():
+            return step(scaler, optimizer, *args, **kwargs)
+        with self._guard:
+            self._stepped = False
+            self._steps.begin()
+            self._notes.store(GRAD_SCALE, compat.scale_of(scaler))
+        result = step(scaler, optimizer, *args, **kwargs)
+        with self._guard:
+            if not self._stepped:
+                self._skipped(self._recorder.stamp())
+                self._unclipped.before_update(optimizer)
+                self._on_skip()
+                if not self.is_in_update:
+                    self._steps.signal("optimizer", optimizer)
+        return result
+
+    def _skipped(self, stamp: Stamp, scaler: str = "GradScaler") -> None:
+        message = f"{scaler} found a gradient that is not finite, and skipped the step"
+        self._recorder.event("skipped", message, cause=scaler.removeprefix("The "), stamp=stamp)
