@@ -5,7 +5,8 @@ how to register it. An adapter that has sites of its own uses these parts of `se
 
     declare a site                    sites.declare
     learn what this step asks of it   site.request
-    learn whether it needs a hook     site.coverage.may_activate
+    learn whether it needs a hook     site.coverage.needs_hooks_for
+    learn whether it needs a tap      site.coverage.may_activate
     carry out a request               tensors.record, with a `TensorAccess`
     count steps                       steps.begin, steps.signal, steps.model_called
     count a dropped record            recorder.lose
@@ -27,6 +28,7 @@ from debug_agent.adapters.core.base.patches import Patches
 from debug_agent.adapters.core.base.trees import children, leaves
 from debug_agent.adapters.core.base.weak import WeakKeys
 from debug_agent.adapters.core.base.worker import Worker
+from debug_agent.adapters.core.model.audits import Audits
 from debug_agent.adapters.core.model.clock import StepRef
 from debug_agent.adapters.core.model.identity import Placement
 from debug_agent.adapters.core.model.plan import ListingOptions, Probe, Rule, Selector
@@ -63,6 +65,7 @@ __all__ = [
     "TENSOR_ACTIONS",
     "Adapter",
     "ArrayAdapter",
+    "Audits",
     "Callbacks",
     "Cause",
     "Copied",

@@ -247,7 +247,7 @@ class Rule(google.protobuf.message.Message):
     known_replicas: builtins.bool
     @property
     def watch(self) -> global___Probe:
-        """The rule's name, and what it watches; it has no actions."""
+        """The rule's name, and what it watches. Its only action is its `stat`, if that is a health figure."""
 
     @property
     def then(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -471,6 +471,7 @@ class Probe(google.protobuf.message.Message):
     MAX_BYTES_FIELD_NUMBER: builtins.int
     CALLBACK_FIELD_NUMBER: builtins.int
     PATTERNS_FIELD_NUMBER: builtins.int
+    BUDGET_FIELD_NUMBER: builtins.int
     name: builtins.str
     every: builtins.int
     runs: builtins.str
@@ -480,6 +481,8 @@ class Probe(google.protobuf.message.Message):
     """Unix time, in seconds."""
     max_bytes: builtins.int
     callback: builtins.str
+    budget: builtins.float
+    """The share of the run's time that it may take, from 0 to 1. 0: it watches every step it is due in."""
     @property
     def selector(self) -> global___Selector: ...
     @property
@@ -513,9 +516,10 @@ class Probe(google.protobuf.message.Message):
         max_bytes: builtins.int | None = ...,
         callback: builtins.str = ...,
         patterns: collections.abc.Iterable[builtins.str] | None = ...,
+        budget: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_expires_at", b"_expires_at", "_limit", b"_limit", "_max_bytes", b"_max_bytes", "expires_at", b"expires_at", "limit", b"limit", "max_bytes", b"max_bytes", "selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_expires_at", b"_expires_at", "_limit", b"_limit", "_max_bytes", b"_max_bytes", "actions", b"actions", "callback", b"callback", "enabled", b"enabled", "every", b"every", "expires_at", b"expires_at", "limit", b"limit", "max_bytes", b"max_bytes", "name", b"name", "patterns", b"patterns", "ranks", b"ranks", "runs", b"runs", "selector", b"selector", "steps", b"steps", "tensors", b"tensors"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_expires_at", b"_expires_at", "_limit", b"_limit", "_max_bytes", b"_max_bytes", "actions", b"actions", "budget", b"budget", "callback", b"callback", "enabled", b"enabled", "every", b"every", "expires_at", b"expires_at", "limit", b"limit", "max_bytes", b"max_bytes", "name", b"name", "patterns", b"patterns", "ranks", b"ranks", "runs", b"runs", "selector", b"selector", "steps", b"steps", "tensors", b"tensors"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_expires_at", b"_expires_at"]) -> typing.Literal["expires_at"] | None: ...
     @typing.overload

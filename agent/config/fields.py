@@ -93,6 +93,11 @@ Duration = Annotated[
     PlainValidator(units.parse_duration, json_schema_input_type=str),
     PlainSerializer(units.format_duration),
 ]
+Share = Annotated[
+    float,
+    PlainValidator(units.parse_share, json_schema_input_type=str),
+    PlainSerializer(units.format_share),
+]
 Ranges = Annotated[
     tuple[units.Span, ...],
     PlainValidator(units.parse_ranges, json_schema_input_type=str | int | list[str | int]),

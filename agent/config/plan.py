@@ -64,6 +64,7 @@ def _watching(name: str, selection: Selection, tensors: Iterable[str]) -> wire.P
         ranks=_ranges(selection.ranks),
         steps=_ranges(selection.steps),
         every=selection.every,
+        budget=selection.budget or 0,
         runs=globs.flat_regex(selection.runs),
         enabled=selection.enabled,
     )

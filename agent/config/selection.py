@@ -10,6 +10,7 @@ from debug_agent.agent.config.fields import (
     FlatPatterns,
     Ranges,
     Section,
+    Share,
     SitePatterns,
     Sources,
 )
@@ -27,6 +28,7 @@ class Selection(Section):
     ranks: Ranges = ()
     steps: Ranges = ()
     every: Count = 1
+    budget: Share | None = None
     runs: FlatPatterns = ()
     enabled: bool = True
 

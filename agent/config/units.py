@@ -68,6 +68,19 @@ def format_duration(seconds: float) -> str:
     return f"{Decimal(repr(seconds)).normalize():f}s"
 
 
+def parse_share(value: object) -> float:
+    """From a percentage to a fraction of 1."""
+    if not (found := re.fullmatch(_NUMBER + "%", str(value).strip())):
+        raise ValueError(f'{value!r} is not a share of the time; write one such as "1%" or "0.5%"')
+    if not 0 < (percent := Decimal(found[1])) <= 100:
+        raise ValueError(f"the share {value!r} is out of range; give one above 0%, up to 100%")
+    return float(percent / 100)
+
+
+def format_share(share: float) -> str:
+    return f"{(Decimal(repr(share)) * 100).normalize():f}%"
+
+
 def parse_ranges(value: object) -> tuple[Span, ...]:
     """Parses ranges such as "0,2-5". An empty result means "all"."""
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)

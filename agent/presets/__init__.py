@@ -16,27 +16,34 @@ url = "runs"                    # relative to this file, or s3://bucket/prefix
 
 DEFAULT = f"""\
 {_HEAD}
+[compile]
+arm = []                        # compiled programs stay as they are, until a probe needs a tap
+
 [rule.nan]                      # the first NaN or infinity, down to the op
 when = "nonfinite"
 then = ["log", "replay"]        # add "dump" to keep the tensor, or "stop" to end the run there
+budget = "1%"                   # without this line, it reads every tensor of every step
 
 [rule.loop]                     # parameters that do not learn, eval mode, uncleared gradients, ...
 when = "training_loop"
+budget = "1%"
 
 [rule.loss]                     # a jump of the loss; "dump" keeps that step's batch
 when = "spike"
 note = "loss"
 then = ["log", "dump"]
 hold_bytes = "64MiB"
+budget = "1%"
 
 [rule.drift]                    # weights that DDP should keep equal
 when = "rank_drift"
 known_replicas = true
-every = 10
+budget = "1%"
 
 [rule.hang]                     # every rank's stacks and collectives, when nothing moves
 when = "stall"
 after = "5m"                    # keep it above your longest checkpoint
+budget = "1%"
 
 [rule.recompiles]               # one line that compiles 5 times within 20 steps
 when = "recompiles"
@@ -44,7 +51,7 @@ when = "recompiles"
 [probe.history]                 # a thin record: debug-agent show --trend absmax
 match = "**"
 tensors = ["output", "grad"]
-every = 50
+budget = "1%"                   # all sections with a budget share the same 1%
 """
 """What `debug-agent run` writes when there is no config."""
 

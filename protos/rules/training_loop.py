@@ -1,4 +1,4 @@
-"""`when = "training_loop"`: mistakes that raise no error. adapters/torch/diagnose/loop/ looks for them."""
+"""`when = "training_loop"`: mistakes that raise no error. The adapters look for them."""
 
 from typing import Any, ClassVar
 

@@ -108,6 +108,8 @@ class Probe:
     expires_at: float | None
     max_bytes: int | None
     callback: str
+    budget: float = 0
+    """The share of the run's time that it may take. With one, it reads sites only in audits."""
 
     @classmethod
     def decode(cls, message: wire.Probe, actions: Collection[str] = ACTIONS) -> "Probe":
@@ -128,6 +130,7 @@ class Probe:
             expires_at=message.expires_at if message.HasField("expires_at") else None,
             max_bytes=message.max_bytes if message.HasField("max_bytes") else None,
             callback=message.callback,
+            budget=message.budget,
         )
 
 
@@ -269,9 +272,9 @@ class Plan:
         )
 
     def has_action(self, action: str) -> bool:
-        """Whether any probe or rule has `action`, even a disabled one."""
+        """Whether any probe or rule that may shape a graph has `action`, even a disabled one."""
         probes = (*self.probes, *(rule.probe for rule in self.rules))
-        return any(action in probe.actions for probe in probes)
+        return any(action in probe.actions and not probe.budget for probe in probes)
 
     def arms(self, name: str, on_cpu: bool) -> bool:
         """Whether `[compile] arm` gives a site a gated tap when a graph is traced."""

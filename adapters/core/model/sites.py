@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from debug_agent.adapters.core.model.audits import Audits
 from debug_agent.adapters.core.model.identity import Identity
 from debug_agent.adapters.core.model.plan import Plan, Selector
 from debug_agent.adapters.core.model.probes import Probes, ProbeState
@@ -23,20 +24,29 @@ class Coverage:
     """Every probe whose selector covers the sites, even a disabled one."""
     of_ops: bool = False
     request: SiteRequest | None = None
-    """What is asked in the current step."""
+    """What is asked in the current step. In an audit, that includes the probes with a budget."""
     may_activate: SiteRequest | None = None
-    """What may be asked in some coming step. Without it, the sites need no hook."""
+    """What probes without a budget may ask in a coming step. Without it, a graph needs no tap."""
+    needs_hooks_for: SiteRequest | None = None
+    """`may_activate`, plus what the current audit asks. Without it, eager code needs no hook."""
     ops_requested: bool = False
     ops_may_activate: bool = False
     """Whether the ops directly inside the sites are probed now, and whether they may be later."""
     known: dict[Probes, SiteRequest] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.unbudgeted = tuple(state for state in self.probes if not state.probe.budget)
+
     def select(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
+        """A probe with a budget is in `due` only during an audit."""
         probes = [*self.probes, *(state.shadow for state in self.probes if state.shadow)]
+        probes = [state for state in probes if state in due or not state.probe.budget]
         own = [state for state in probes if state.probe.selector.chooses_ops == self.of_ops]
         for_ops = set(probes).difference(own)
         self.request = self._request(tuple(state for state in own if state in due))
-        self.may_activate = self._request(tuple(state for state in own if state in live))
+        hooked = tuple(state for state in own if state in live)
+        self.needs_hooks_for = self._request(hooked)
+        self.may_activate = self._request(tuple(s for s in hooked if not s.probe.budget))
         self.ops_requested = not for_ops.isdisjoint(due)
         self.ops_may_activate = not for_ops.isdisjoint(live)
 
@@ -63,7 +73,8 @@ class Site:
 
     @property
     def probes(self) -> Probes:
-        return self.coverage.probes
+        """The probes that cover the site and may shape a compiled graph, even disabled ones."""
+        return self.coverage.unbudgeted
 
     def is_covered_by(self, selector: Selector) -> bool:
         if self.enclosing is None:
@@ -88,6 +99,9 @@ class Sites:
         self.live: frozenset[ProbeState] = frozenset()
         """The probes that may fire in this step or a later one."""
         self.due: frozenset[ProbeState] = frozenset()
+        self.reading: frozenset[ProbeState] = frozenset()
+        """Those of `due` that get the sites' tensors: outside an audit, none that has a budget."""
+        self.audits = Audits()
         self.slots = Slots()
         self.discovers = True
         """Whether models that were not given to `attach` become sites when they run."""
@@ -160,6 +174,7 @@ class Sites:
             before = self.probes
             self.probes = (*(known.get(p) or ProbeState(p) for p in plan.probes), *for_rules)
             self._enabled_by_rules = {rule.enable for rule in plan.rules}
+            self.audits.share = max((state.probe.budget for state in self.probes), default=0)
             self._plan_changed = True
             for state in set(before).difference(self.probes):
                 self._toggle(state, self._covered.pop(state, ()))
@@ -169,7 +184,7 @@ class Sites:
             self._coverages = {k: v for k, v in self._coverages.items() if current.issuperset(k[0])}
 
     def select(self, identity: Identity, step: int) -> bool:
-        """Sets the gates for `step`. Returns whether any `may_activate` can have changed."""
+        """Sets the gates for `step`. Returns whether any site may need other hooks or taps."""
         self.in_lockstep = self.needs_lockstep()
         if not (self.probes or self._plan_changed):
             return False
@@ -183,6 +198,9 @@ class Sites:
             live = frozenset(state for state in self.probes if not state.why_off(identity, step))
         due = frozenset(state for state in live if state.is_due(step))
         changed, self._plan_changed = self._plan_changed or live != self.live, False
+        is_audited = self.audits.is_due(step) and not self.in_lockstep
+        changed |= is_audited != self.audits.is_on or (is_audited and due != self.due)
+        self.audits.is_on = is_audited
         if changed or due != self.due:
             self._set_gates(live, due)
         return changed
@@ -207,8 +225,9 @@ class Sites:
     def _set_gates(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
         with self._lock:
             self.live, self.due = live, due
+            self.reading = frozenset(s for s in due if self.audits.is_on or not s.probe.budget)
             for coverage in list(self._coverages.values()):
-                coverage.select(live, due)
+                coverage.select(live, self.reading)
 
     def _match(self, state: ProbeState, site: Site) -> bool:
         selector = state.probe.selector
@@ -231,5 +250,5 @@ class Sites:
     def _coverage(self, probes: Probes, of_ops: bool) -> Coverage:
         if (coverage := self._coverages.get((probes, of_ops))) is None:
             coverage = self._coverages[probes, of_ops] = Coverage(probes, of_ops)
-            coverage.select(self.live, self.due)
+            coverage.select(self.live, self.reading)
         return coverage

@@ -211,6 +211,13 @@ class Steps:
             if self._resolver.identity != before:
                 self._sites.list_again()
 
+    def audit_now(self) -> None:
+        """Audits the rest of this step and the next few, since something has gone wrong."""
+        self._sites.audits.ask(self.number)
+        with self.lock:
+            if self._sites.select(self._resolver.identity, self.number):
+                self._frameworks.each(lambda adapter: adapter.rebind())
+
     def _open_step(self, overdue: bool = False) -> None:
         self.prepare(overdue)
         self.in_step = True
@@ -220,6 +227,7 @@ class Steps:
 
     def _next_step(self, number: int | None) -> None:
         self.end()
+        self._sites.audits.step_ended()
         self._clock.advance(number)
         if number is not None and self._shared_source is not None:
             self._shared_source = self.source

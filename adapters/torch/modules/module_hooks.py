@@ -51,7 +51,7 @@ class ModuleHooks:
 
     def fit(self, module: nn.Module, tracks_ops: bool) -> None:
         """Adds or removes hooks to fit what may be asked of the site."""
-        request = self.site.coverage.may_activate
+        request = self.site.coverage.needs_hooks_for
         kinds = {} if request is None else request.tensors
         self._encloses = tracks_ops or bool(request and (request.trace or request.name))
         self._encloses |= "attention_logits" in kinds

@@ -217,7 +217,7 @@ class Parameters:
     def find(
         self, kind: str, wanted: Callable[[sdk.ProbeState], bool] = lambda state: True
     ) -> list[tuple[Target, Tensor]]:
-        states = frozenset(s for s in self._sites.due if kind in s.probe.tensors and wanted(s))
+        states = frozenset(s for s in self._sites.reading if kind in s.probe.tensors and wanted(s))
         if not states:
             return []
         key = kind, states, self._models.naming, self._models.parameter_changes, self._ties.changes
