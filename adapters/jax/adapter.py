@@ -9,17 +9,18 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from debug_agent.adapters.jax import compat, linen
+from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.compiler import Compiler
-from debug_agent.adapters.jax.delivery import Delivery
-from debug_agent.adapters.jax.launches import Launches
-from debug_agent.adapters.jax.name_stack import Position, ScopeEntry, Segment
-from debug_agent.adapters.jax.replay import Replays
-from debug_agent.adapters.jax.steps import StepCounter
-from debug_agent.adapters.jax.taps import FROM_DEVICE, Tap, Visit, sink_p
-from debug_agent.adapters.jax.tracing import SCOPE, Tracing
-from debug_agent.adapters.jax.untied import explain_untied
-from debug_agent.adapters.jax.values import tap_outputs
+from debug_agent.adapters.jax.lower.untied import explain_untied
+from debug_agent.adapters.jax.replay.replays import Replays
+from debug_agent.adapters.jax.run.delivery import Delivery
+from debug_agent.adapters.jax.run.launches import Launches
+from debug_agent.adapters.jax.trace import linen
+from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry, Segment
+from debug_agent.adapters.jax.trace.steps import StepCounter
+from debug_agent.adapters.jax.trace.taps import FROM_DEVICE, Tap, Visit, sink_p
+from debug_agent.adapters.jax.trace.tracing import SCOPE, Tracing
+from debug_agent.adapters.jax.trace.values import tap_outputs
 from debug_agent.adapters.sdk import (
     Adapter,
     Later,

@@ -10,20 +10,20 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 
 from debug_agent.adapters.jax import compat, sources
-from debug_agent.adapters.jax.arming import Arming
-from debug_agent.adapters.jax.chaining import chain_taps
+from debug_agent.adapters.jax.analyze.parameters import Parameters
+from debug_agent.adapters.jax.analyze.prune import prune
+from debug_agent.adapters.jax.analyze.survey import survey
 from debug_agent.adapters.jax.explain import Compilations, static_arguments
-from debug_agent.adapters.jax.holding import size_of
-from debug_agent.adapters.jax.launches import Dispatcher, Launches
-from debug_agent.adapters.jax.lowering import Lowering
-from debug_agent.adapters.jax.name_stack import Position, ScopeEntry, is_differentiated
-from debug_agent.adapters.jax.parameters import Parameters
-from debug_agent.adapters.jax.program import Program
-from debug_agent.adapters.jax.prune import prune
+from debug_agent.adapters.jax.lower.arming import Arming
+from debug_agent.adapters.jax.lower.chaining import chain_taps
+from debug_agent.adapters.jax.lower.lowering import Lowering
+from debug_agent.adapters.jax.lower.program import Program
+from debug_agent.adapters.jax.run.holding import size_of
+from debug_agent.adapters.jax.run.launches import Dispatcher, Launches
 from debug_agent.adapters.jax.sources import is_ours, is_own_function, library
-from debug_agent.adapters.jax.survey import survey
-from debug_agent.adapters.jax.taps import TAP
-from debug_agent.adapters.jax.tracing import Tracing
+from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry, is_differentiated
+from debug_agent.adapters.jax.trace.taps import TAP
+from debug_agent.adapters.jax.trace.tracing import Tracing
 from debug_agent.adapters.sdk import (
     Explainer,
     Guard,

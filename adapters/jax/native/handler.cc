@@ -12,7 +12,7 @@ namespace ffi = xla::ffi;
 namespace debug_agent {
 namespace {
 
-// The words of a gate vector and the bits of a gate, as in ../gate_vectors.py.
+// The words of a gate vector and the bits of a gate, as in ../lower/gate_vectors.py.
 enum Word { kLaunch = 0, kDevice = 1, kGates = 3 };
 enum Gate { kSummary = 2, kChecksum = 4, kValue = 8, kValueIfNonfinite = 16, kHistogram = 64 };
 

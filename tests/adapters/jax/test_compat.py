@@ -13,7 +13,8 @@ from jax.interpreters import partial_eval
 
 from debug_agent import adapters
 from debug_agent.adapters.core.session import session
-from debug_agent.adapters.jax import compat, instrument, jaxprs
+from debug_agent.adapters.jax import compat, instrument
+from debug_agent.adapters.jax.trace import jaxprs
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 
 from debug_agent import adapters
 from debug_agent.adapters.core.session import session
-from debug_agent.adapters.jax import backend, compat, emit, instrument
+from debug_agent.adapters.jax import compat, instrument
+from debug_agent.adapters.jax.lower import backend, emit
 from debug_agent.adapters.jax.native import _handler
 
 STATS = '[probe.all]\nmatch = "**"'

@@ -1,0 +1,1 @@
+"""Reads a finished jaxpr: its scopes, weights, gradients, loss, attention and shards."""
