@@ -92,7 +92,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed/debug_agent
-	for name in adapters agent doctor protos; do ln -sfn ../../../$$name build/typed/debug_agent/; done
+	for name in adapters agent diagnosis doctor protos; do ln -sfn ../../../$$name build/typed/debug_agent/; done
 	cd build/typed && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p debug_agent
 

@@ -1,2 +1,2 @@
 """What the agent and the adapters must agree on: the gRPC contract (wire.proto and its generated
-stubs), the layout of rows, each statistic and kind of rule, and where the agent listens."""
+stubs), the layout of rows, each statistic, and where the agent listens."""

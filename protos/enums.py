@@ -1,6 +1,6 @@
 """The values that a config's keys, and so a plan's fields, may have."""
 
-from debug_agent.protos import rules, summary
+from debug_agent.protos import summary
 
 ACTIONS = ("name", "trace", "stats", "checksum", "dump", "print", "call", "histogram")
 TENSORS = (
@@ -11,6 +11,5 @@ TENSORS = (
 STEP_SOURCES = ("user", "optimizer", "sync", "model")
 """Highest priority first."""
 
-CONDITIONS = tuple(rules.KINDS)
 RESPONSES = ("log", "dump", "enable", "webhook", "stop", "replay")
 STATISTICS = tuple(summary.SELECTABLE)

@@ -21,7 +21,8 @@ def imports_in(folder):
     [
         ("agent", r"debug_agent\.adapters|torch|jax|tvm"),
         ("adapters", r"debug_agent\.agent|pydantic|pyarrow|duckdb"),
-        ("protos", r"debug_agent\.(agent|adapters)|pydantic|pyarrow|duckdb"),
+        ("protos", r"debug_agent\.(agent|adapters|diagnosis)|pydantic|pyarrow|duckdb"),
+        ("diagnosis", r"debug_agent\.(agent|adapters)|pydantic|pyarrow|duckdb"),
         ("adapters/core", r"(debug_agent\.adapters\.)?(torch|jax|tvm)"),
     ],
 )

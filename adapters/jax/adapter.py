@@ -31,7 +31,7 @@ from debug_agent.adapters.sdk import (
     contextmanager,
     scopes,
 )
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.replay import Replay
 from debug_agent.protos.runs import LAUNCH_VARIABLE
 
 TRACED_NOTE = "note cannot store a traced value; return it, or use inspect"

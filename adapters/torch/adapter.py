@@ -45,7 +45,7 @@ from debug_agent.adapters.torch.training.stacks.libraries import follow_librarie
 from debug_agent.adapters.torch.training.stacks.stack import Stack
 from debug_agent.adapters.torch.training.ties import Ties
 from debug_agent.adapters.torch.training.unclipped import Unclipped
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 
 class TorchAdapter(Adapter):

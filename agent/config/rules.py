@@ -17,10 +17,10 @@ from debug_agent.agent.config.fields import (
     words,
 )
 from debug_agent.agent.config.selection import Selection
-from debug_agent.protos.enums import CONDITIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.diagnosis.kinds import KINDS
+from debug_agent.diagnosis.loop.rule import CHECKS
+from debug_agent.protos.enums import RESPONSES, STATISTICS, TENSORS
 from debug_agent.protos.health import HEALTH_FIGURES
-from debug_agent.protos.rules import KINDS
-from debug_agent.protos.rules.training_loop import CHECKS
 
 MAX_STEPS_KEPT = 1000
 
@@ -33,7 +33,7 @@ Number = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class Rule(Selection):
-    when: Annotated[str, word(*CONDITIONS)]
+    when: Annotated[str, word(*KINDS)]
     then: Annotated[tuple[str, ...], words(*RESPONSES), AS_LIST] = ("log",)
     tensors: Annotated[tuple[str, ...], words(*TENSORS), AS_LIST] | None = None
     lookback: Annotated[int, Field(ge=0, le=MAX_STEPS_KEPT)] = 5

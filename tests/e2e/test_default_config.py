@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from debug_agent.agent import presets
-from debug_agent.protos.enums import CONDITIONS
+from debug_agent.diagnosis.kinds import KINDS
 
 NO_ADDRESS = {"DEBUG_AGENT_ADDRESS": None}
 
@@ -60,7 +60,7 @@ def test_the_default_config_is_written_once_and_the_verdict_is_printed(agent):
 
 def test_the_default_config_never_stops_a_job():
     rules = tomllib.loads(presets.DEFAULT)["rule"].values()
-    assert {rule["when"] for rule in rules} == set(CONDITIONS) - {"threshold"}
+    assert {rule["when"] for rule in rules} == set(KINDS) - {"threshold"}
     assert not any("stop" in rule.get("then", ()) for rule in rules)
 
 

@@ -15,8 +15,9 @@ from debug_agent.agent.config.plan import Planner
 from debug_agent.agent.config.redaction import public_text
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.errors import AgentError, ConfigError
+from debug_agent.diagnosis.kinds import KINDS
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.enums import ACTIONS, CONDITIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.protos.enums import ACTIONS, RESPONSES, STATISTICS, TENSORS
 from tests.fuzz import inputs
 from tests.fuzz.effort import examples, in_time
 from tests.harness import ROOT
@@ -91,7 +92,7 @@ def check(text):
         assert again.understood() == understood[0]
 
 
-words = st.sampled_from([*ACTIONS, *CONDITIONS, *RESPONSES, *STATISTICS, *TENSORS, "p", "none"])
+words = st.sampled_from([*ACTIONS, *KINDS, *RESPONSES, *STATISTICS, *TENSORS, "p", "none"])
 places = inputs.joined("~", "~x", "/", "..", "file://", "://", "[", "@", ":", "\0", "a", most=4)
 texts = st.one_of(words, inputs.globs, inputs.sizes, inputs.durations, inputs.ranges, places)
 scalars = st.one_of(
@@ -113,7 +114,7 @@ SECTIONS = [
     (("probe", "p"), {"match": "**"}, schema.Probe),
     (("graph", "g"), {}, schema.Graph),
     (("rule", "r"), {"when": "threshold", "above": 1}, Rule),
-    *((("rule", "r"), {"when": when}, Rule) for when in CONDITIONS),
+    *((("rule", "r"), {"when": when}, Rule) for when in KINDS),
 ]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from debug_agent import adapters
-from debug_agent.protos.diagnosis.spikes import Series
+from debug_agent.diagnosis.spike.series import Series
 
 
 def noted(watch, key="loss"):

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.kinds import KINDS
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.enums import ACTIONS
 from debug_agent.protos.health import HEALTH_FIGURES, Figure
-from debug_agent.protos.rules import KINDS
-from debug_agent.protos.rules.condition import Condition
 
 _UNKNOWN = "which this process's debug-agent does not know; install the agent's version there"
 

@@ -10,9 +10,9 @@ from debug_agent.adapters.core.model.plan import Plan, Selector
 from debug_agent.adapters.core.model.probes import Probes, ProbeState
 from debug_agent.adapters.core.model.requests import SiteRequest
 from debug_agent.adapters.core.model.slots import SiteSlots, Slots
-from debug_agent.protos.diagnosis import nonfinite
+from debug_agent.diagnosis.nonfinite import origin
 
-ROOT = nonfinite.ROOT
+ROOT = origin.ROOT
 MAX_SITES = 200_000
 
 

@@ -19,7 +19,7 @@ from debug_agent.adapters.core.record.step_readings import Stamp, StepReadings
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL, Outbox, Tensor
 from debug_agent.adapters.core.transport.rows import Row
 from debug_agent.adapters.native._kernel import Budget
-from debug_agent.protos.diagnosis.replay import EVENT, Replay
+from debug_agent.diagnosis.nonfinite.replay import EVENT, Replay
 from debug_agent.protos.tables import ROW_BYTES
 
 MAX_LISTING_CHARS = 1 << 20

@@ -16,9 +16,10 @@ from debug_agent.adapters.core.rules.judged import JudgedStep
 from debug_agent.adapters.core.rules.responses import Responses, Suspect
 from debug_agent.adapters.core.rules.stacks import all_stacks, stack_of
 from debug_agent.adapters.core.rules.state import RuleState
+from debug_agent.diagnosis.condition import Progress
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.readings import Columns
-from debug_agent.protos.rules.condition import Finding, Progress
 
 MAX_LOOKBACK_READINGS = 100_000
 MAX_NOTICES = 100

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos.health import HEALTH_FIGURES, Router, Tensors, find_router
 from debug_agent.protos.readings import Columns, Slot
-from debug_agent.protos.rules.condition import Condition, Finding
 from debug_agent.protos.summary import MEASURED
 
 

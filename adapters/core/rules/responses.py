@@ -21,8 +21,8 @@ from debug_agent.adapters.core.rules.judged import JudgedStep
 from debug_agent.adapters.core.rules.state import RuleState
 from debug_agent.adapters.core.rules.stop import Stopper
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos.readings import Slot
-from debug_agent.protos.rules.condition import Finding
 from debug_agent.protos.tables import ROW_BYTES
 
 NO_LATE_DUMP = (

@@ -7,9 +7,9 @@ from debug_agent.adapters.core.model.plan import Rule
 from debug_agent.adapters.core.model.probes import ProbeState
 from debug_agent.adapters.core.rules.figures import OnFigure
 from debug_agent.adapters.native._kernel import Limits
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.readings import READING, Columns, Slot
-from debug_agent.protos.rules.condition import Finding
 from debug_agent.protos.summary import HealthyRange
 
 

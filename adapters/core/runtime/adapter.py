@@ -11,7 +11,7 @@ from debug_agent.adapters.core.model.sites import Site
 from debug_agent.adapters.core.record.access import Later
 from debug_agent.adapters.core.record.spans import Timer
 from debug_agent.adapters.core.rules.responses import Suspect
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 
 class AdapterMethods:

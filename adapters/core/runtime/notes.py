@@ -14,7 +14,7 @@ from debug_agent.adapters.core.record.recorder import Recorder
 from debug_agent.adapters.core.record.step_readings import Stamp, StepReadings
 from debug_agent.adapters.core.runtime.frameworks import Frameworks
 from debug_agent.adapters.core.runtime.steps import Steps
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, LOSS
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, LOSS
 from debug_agent.protos.tables import MAX_NAME_CHARS
 
 MAX_TEXT_CHARS = 4096

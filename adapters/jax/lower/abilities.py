@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from debug_agent.adapters.jax.lower.gate_vectors import COUNT, EVERYTHING, SUMMARY, VALUE, gate_of
 from debug_agent.adapters.jax.trace.taps import NOTE, Tap
 from debug_agent.adapters.sdk import Probes, ProbeState, Rule, Selector, Site, SiteRequest, Steps
-from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 
 
 @dataclass

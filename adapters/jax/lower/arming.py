@@ -24,7 +24,7 @@ from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry
 from debug_agent.adapters.jax.trace.taps import NOTE, Tap, Visit, sink_p, with_last
 from debug_agent.adapters.jax.trace.values import is_readable
 from debug_agent.adapters.sdk import Library, Site, Sites, Steps
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, LOSS
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, LOSS
 
 WHILE_TRIPS = 128
 

@@ -25,8 +25,8 @@ from debug_agent.adapters.sdk import (
     Worker,
     contextmanager,
 )
-from debug_agent.protos.diagnosis.nonfinite import LOSS
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.origin import LOSS
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 MAX_FRAMES = 12
 MAX_WAITING = 2

@@ -18,7 +18,7 @@ from debug_agent.adapters.jax.lower.program import Point, Program
 from debug_agent.adapters.jax.lower.receiver import UNKNOWN_TAP, LaunchReadings
 from debug_agent.adapters.jax.run.calls import Calls
 from debug_agent.adapters.jax.trace.taps import FROM_DEVICE, NOTE, Visit, reordered
-from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 from debug_agent.protos.readings import READING
 
 NO_ROOM = f"a loop passed the {WHILE_TRIPS} trips that the portable path has room for"

@@ -25,7 +25,7 @@ from debug_agent.adapters.sdk import (
     TensorKey,
     WeakKeys,
 )
-from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 
 NOT_SEEN = "the launch's arguments could not be kept, as in the first call of a precompiled program"
 DONATED = (

@@ -12,7 +12,7 @@ from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.measure import tensors
 from debug_agent.adapters.torch.measurer import Measurer
 from debug_agent.adapters.torch.training.operands import Operands
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, LOSS
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, LOSS
 
 MAX_SERIES = 8
 LEAST_FIRST_SCALE = 128

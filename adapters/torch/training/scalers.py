@@ -11,7 +11,7 @@ from debug_agent.adapters.sdk import Frameworks, Guard, Notes, Recorder, Stamp, 
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.training.losses import Losses
 from debug_agent.adapters.torch.training.unclipped import Unclipped
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE, SKIP_IS_REPORTED
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, SKIP_IS_REPORTED
 
 
 class Scalers:

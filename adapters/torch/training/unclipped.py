@@ -22,7 +22,7 @@ from debug_agent.adapters.torch.measure.shards import Parts, is_spread, local_pa
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.training.parameters import Parameters, Target
 from debug_agent.adapters.torch.training.ties import Ties, held_by
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE
 
 KIND = "unclipped_grad"
 AVERAGED_BY_HAND = (

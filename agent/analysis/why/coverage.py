@@ -10,7 +10,7 @@ from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.schema import Probe
 from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import covers
-from debug_agent.protos.diagnosis import nonfinite as faults
+from debug_agent.diagnosis.nonfinite import origin as faults
 
 
 def doubts(

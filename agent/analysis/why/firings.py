@@ -2,7 +2,7 @@
 
 from debug_agent.agent.analysis.why import hangs, spikes
 from debug_agent.agent.analysis.why.run import Row, RunReader
-from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 from debug_agent.protos.processes import user_line
 
 MAX_RESETS = 8

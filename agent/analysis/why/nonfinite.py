@@ -1,6 +1,6 @@
 """Finds a run's first unexpected NaN or inf, and the rank where it began.
 
-protos/diagnosis/nonfinite.py finds the site within one rank's step; this module compares the ranks.
+diagnosis/nonfinite/origin.py finds the site within one rank's step; this module compares the ranks.
 """
 
 import itertools
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from debug_agent.agent.analysis.why.coverage import doubts
 from debug_agent.agent.analysis.why.replays import with_replay
 from debug_agent.agent.analysis.why.run import Row, RunReader
-from debug_agent.protos.diagnosis import nonfinite as faults
+from debug_agent.diagnosis.nonfinite import origin as faults
 
 GROWTH_STEPS = 10
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from debug_agent.agent.analysis.why.run import Row, RunReader, parsed
-from debug_agent.protos.diagnosis.replay import EVENT, Replay
+from debug_agent.diagnosis.nonfinite.replay import EVENT, Replay
 from debug_agent.protos.processes import line_of
 
 _PLAIN_NAMES = {

@@ -12,7 +12,7 @@ from debug_agent.agent.config.schema import Config
 from debug_agent.agent.errors import ConfigError
 from debug_agent.agent.store.layout import config_file
 from debug_agent.agent.store.reader import Store
-from debug_agent.protos.diagnosis.nonfinite import ROOT
+from debug_agent.diagnosis.nonfinite.origin import ROOT
 from debug_agent.protos.processes import user_line
 
 Row = dict[str, Any]

@@ -11,7 +11,7 @@ from debug_agent.agent.analysis.why.nonfinite import first_nonfinite
 from debug_agent.agent.analysis.why.run import Row, RunReader
 from debug_agent.agent.analysis.why.watched import beside_a_fault, what_was_watched
 from debug_agent.agent.store.reader import Store
-from debug_agent.protos.diagnosis.nonfinite import ROOT
+from debug_agent.diagnosis.nonfinite.origin import ROOT
 from debug_agent.protos.processes import user_line
 
 _KINDS = {

@@ -10,7 +10,7 @@ from debug_agent.agent.ui import patterns
 from debug_agent.agent.ui.query import Query
 from debug_agent.agent.ui.runs import CachedRun, Json
 from debug_agent.agent.ui.views.marks import marks
-from debug_agent.protos.diagnosis.nonfinite import LOSS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 
 MOST_LAYERS = 300
 MOST_ROWS = 40

@@ -8,7 +8,7 @@ from torch import nn
 from debug_agent import adapters
 from debug_agent.adapters.torch.measure.device import DeviceQueue
 from debug_agent.adapters.torch.measure.tensors import KERNEL_CODES, as_array
-from debug_agent.protos.rules import KINDS
+from debug_agent.diagnosis.kinds import KINDS
 from tests.reference import assert_histogram, assert_statistics
 
 X = '[probe.p]\nmatch = "x"\nactions = ["histogram"]\n'

@@ -18,8 +18,8 @@ from debug_agent.adapters.torch.diagnose.loop.updates import NoUpdate, StateRese
 from debug_agent.adapters.torch.diagnose.peeks import Peeks
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.modules.ops import user_frames
-from debug_agent.protos.diagnosis.nonfinite import GRAD_SCALE
-from debug_agent.protos.rules.condition import Finding
+from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE
 
 FOR_EACH_OPTIMIZER = (Uncleared, NeverStepped, NoUpdate, StateReset, WithoutGradient)
 MAX_OPTIMIZERS = 16

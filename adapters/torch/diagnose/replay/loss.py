@@ -18,7 +18,7 @@ from debug_agent.adapters.torch.diagnose.peeks import Peek, Peeks
 from debug_agent.adapters.torch.diagnose.replay.lines import Lines
 from debug_agent.adapters.torch.diagnose.replay.values import describe, is_bad, summary_of
 from debug_agent.adapters.torch.training.operands import Operands
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 MAX_NODES = 256
 MAX_CALLS = 32

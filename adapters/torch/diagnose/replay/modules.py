@@ -17,7 +17,7 @@ from debug_agent.adapters.torch.diagnose.model_calls import Call
 from debug_agent.adapters.torch.diagnose.replay.copies import Copier
 from debug_agent.adapters.torch.diagnose.replay.origins import Origin, Origins, Refused
 from debug_agent.adapters.torch.measure import tensors
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 
 def replay_call(

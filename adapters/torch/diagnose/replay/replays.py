@@ -13,8 +13,8 @@ from debug_agent.adapters.torch.diagnose.replay.loss import LossCode, Watched
 from debug_agent.adapters.torch.diagnose.replay.modules import replay_call
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.training.operands import Operands
-from debug_agent.protos.diagnosis.nonfinite import is_inside
-from debug_agent.protos.diagnosis.replay import Replay
+from debug_agent.diagnosis.nonfinite.origin import is_inside
+from debug_agent.diagnosis.nonfinite.replay import Replay
 
 NO_CALL = "the model was called inside a compiled function, or by another method than __call__"
 

@@ -3,11 +3,13 @@
 from collections import deque
 from typing import Any, ClassVar
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.rules.condition import Condition, Finding
 
 
 class Kind(Condition):
+    when = "recompiles"
     defaults: ClassVar[dict[str, Any]] = {"count": 5, "window": 20}
     reads_compilations = True
 

@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar
 
-from debug_agent.protos.rules.condition import Condition
+from debug_agent.diagnosis.condition import Condition
 
 
 class Kind(Condition):
+    when = "rank_drift"
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["weight"],
         "tolerance": 0,

@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.spike.series import Series
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
-from debug_agent.protos.diagnosis.spikes import Series
-from debug_agent.protos.rules.condition import Condition, Finding
 from debug_agent.protos.summary import SELECTABLE
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ MIN_HISTORY = 5
 
 
 class Kind(Condition):
+    when = "spike"
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output"],
         "stat": "absmax",

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from debug_agent.adapters.native import summarize_array
-from debug_agent.protos import rules
+from debug_agent.diagnosis import kinds
+from debug_agent.diagnosis.condition import Progress
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.readings import READING, Columns, Slot
-from debug_agent.protos.rules.condition import Progress
 from debug_agent.protos.summary import SELECTABLE, Summary, unmeasured
 
 SLOTS = {
@@ -23,7 +23,7 @@ SLOTS = {
 
 
 def rule(when, **keys):
-    return rules.KINDS[when](wire.Rule(watch=wire.Probe(tensors=["output"]), when=when, **keys))
+    return kinds.KINDS[when](wire.Rule(watch=wire.Probe(tensors=["output"]), when=when, **keys))
 
 
 def columns(*tensors):
@@ -110,9 +110,11 @@ def test_recompiles_are_counted_by_line_within_the_window():
 
 
 NEW_KIND = """
-from debug_agent.protos.rules.condition import Condition, Finding
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
 
 class Kind(Condition):
+    when = "dead"
     defaults = {"tensors": ["output"]}
     reads_statistics = reads_healthy_steps = True
 
@@ -127,15 +129,17 @@ from importlib.machinery import PathFinder
 
 class Finder:
     def find_spec(name, path, target=None):
-        return PathFinder.find_spec(name, [{!r}]) if name == "debug_agent.protos.rules" else None
+        if name.startswith("debug_agent.diagnosis"):
+            return PathFinder.find_spec(name, path if name.count(".") > 1 else [{!r}])
 
 sys.meta_path.insert(0, Finder)
 """
 
 
 def test_one_new_file_adds_a_kind_of_rule(agent, tmp_path):
-    shutil.copytree(Path(rules.__file__).parent, tmp_path / "copy/rules")
-    (tmp_path / "copy/rules/dead.py").write_text(NEW_KIND)
+    shutil.copytree(Path(kinds.__file__).parent, tmp_path / "copy/diagnosis")
+    (tmp_path / "copy/diagnosis/dead").mkdir()
+    (tmp_path / "copy/diagnosis/dead/rule.py").write_text(NEW_KIND)
     (tmp_path / "copy/sitecustomize.py").write_text(FROM_THE_COPY.format(str(tmp_path / "copy")))
     agent.env["PYTHONPATH"] = tmp_path / "copy"
     agent.start('[rule.r]\nwhen = "dead"').python("""

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from debug_agent.protos.diagnosis.nonfinite import Reading, first_fault
+from debug_agent.diagnosis.nonfinite.origin import Reading, first_fault
 
 
 def step(*rows):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.rules.condition import Condition, Finding
 from debug_agent.protos.summary import SELECTABLE
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 
 class Kind(Condition):
+    when = "threshold"
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output"],
         "stat": "absmax",

@@ -2,10 +2,12 @@
 
 from typing import Any, ClassVar
 
-from debug_agent.protos.rules.condition import Condition, Finding, Progress
+from debug_agent.diagnosis.condition import Condition, Progress
+from debug_agent.diagnosis.finding import Finding
 
 
 class Kind(Condition):
+    when = "stall"
     defaults: ClassVar[dict[str, Any]] = {"after": "5m"}
     context = frozenset({"input", "output", "grad"})
 

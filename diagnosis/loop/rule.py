@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from debug_agent.protos.rules.condition import Condition
+from debug_agent.diagnosis.condition import Condition
 
 CHECKS = (
     *("unoptimized", "unused", "no_gradient", "no_update"),
@@ -11,6 +11,7 @@ CHECKS = (
 
 
 class Kind(Condition):
+    when = "training_loop"
     defaults: ClassVar[dict[str, Any]] = {"checks": list(CHECKS)}
     needs = "update by a PyTorch optimizer"
     cools_itself = True

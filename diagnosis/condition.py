@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
 from debug_agent.protos.health import HEALTH_FIGURES
@@ -14,19 +15,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from debug_agent.protos.readings import Columns, Slot
-
-
-class Finding(NamedTuple):
-    """A condition is met. The engine decides whether the rule may fire."""
-
-    message: str
-    details: Mapping[str, object]
-    site: str | None = None
-    row: int | None = None
-    """The reading that shows it, as a position in the `Columns`."""
-    frames: str | None = None
-    event: str = "rule"
-    """Another kind of event, such as "notice", is only stored: the rule does not fire."""
 
 
 class Progress(NamedTuple):
@@ -43,6 +31,8 @@ class Progress(NamedTuple):
 class Condition:
     """One instance for each rule in each process. It may remember earlier steps."""
 
+    when: ClassVar[str]
+    """Its name in the config."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The config keys that this kind has beside the common ones, with their defaults."""
     note_defaults: ClassVar[Mapping[str, Any] | None] = None

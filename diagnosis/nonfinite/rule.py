@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.nonfinite import origin as faults
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
-from debug_agent.protos.diagnosis import nonfinite as faults
-from debug_agent.protos.rules.condition import Condition, Finding
 from debug_agent.protos.summary import HealthyRange
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 class Kind(Condition):
+    when = "nonfinite"
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output", "grad", "weight_grad", "weight", "buffer"]
     }

@@ -1,0 +1,1 @@
+"""Replicas of a weight that have come to differ between ranks."""

@@ -1,0 +1,1 @@
+"""A run that makes no progress, and the rank that holds up the others."""

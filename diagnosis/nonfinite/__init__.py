@@ -1,0 +1,1 @@
+"""NaN and inf: the site, the op and the rank where they began."""

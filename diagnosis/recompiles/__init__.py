@@ -1,0 +1,1 @@
+"""A line of the program that is compiled again and again."""

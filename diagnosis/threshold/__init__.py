@@ -1,0 +1,1 @@
+"""A statistic or a note that has crossed a limit set by the user."""
