@@ -21,7 +21,7 @@ from typing import Any
 
 from debug_agent.adapters.core.base import switches
 from debug_agent.adapters.core.base.blocks import contextmanager, nested
-from debug_agent.adapters.core.base.frames import Library, line_of
+from debug_agent.adapters.core.base.frames import Library, is_ours, line_of
 from debug_agent.adapters.core.base.guard import Guard, is_from_signal_handler
 from debug_agent.adapters.core.base.imports import ImportWatcher
 from debug_agent.adapters.core.base.patches import Patches
@@ -120,6 +120,7 @@ __all__ = [
     "format_frames",
     "increment",
     "is_from_signal_handler",
+    "is_ours",
     "leaves",
     "line_of",
     "nested",

@@ -1,10 +1,14 @@
 """Tells the program's own code from that of JAX and the libraries on it."""
 
-import sys
 import threading
 from collections.abc import Iterator
 
+from debug_agent.adapters import sdk
 from debug_agent.adapters.sdk import Library, contextmanager
+
+_JAX = Library("jax")
+_JITS_FOR_ITSELF = Library("jax", "optax", "chex")
+_LIBRARY = Library("jax", "jaxlib", "flax", "equinox", "optax", "chex")
 
 
 class _Thread(threading.local):
@@ -26,21 +30,21 @@ def own_work() -> Iterator[None]:
 
 def library() -> Library:
     """The packages whose frames are skipped when looking for the user's line."""
-    return _imported("jax", "jaxlib", "flax", "equinox", "optax", "chex")
+    return _LIBRARY
 
 
 def is_own_function(description: str) -> bool:
     """Takes JAX's `name at file:line`. True for Flax and Equinox too: they jit for the user."""
-    return not _imported("jax", "optax", "chex").holds(_file(description))
+    return not _JITS_FOR_ITSELF.holds(_file(description))
 
 
 def is_jax_function(description: str) -> bool:
     """True for the jits that JAX makes itself, for each operation that runs outside `jit`."""
-    return _imported("jax").holds(_file(description))
+    return _JAX.holds(_file(description))
 
 
 def is_ours(description: str) -> bool:
-    return Library().holds(_file(description))
+    return sdk.is_ours(_file(description))
 
 
 def _file(description: str) -> str:
@@ -48,7 +52,3 @@ def _file(description: str) -> str:
     # Unlike other transforms, `checkify` and `pmap` do not take the wrapped function's name.
     is_transform = name == "checked_fun" or (name == "_fun" and "/pmap.py" in place)
     return "" if is_transform else place
-
-
-def _imported(*names: str) -> Library:
-    return Library(*(sys.modules[name] for name in names if name in sys.modules))

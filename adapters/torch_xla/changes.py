@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from debug_agent.adapters.torch_xla.frames import LIBRARY, OURS
+from debug_agent.adapters.sdk import is_ours
+from debug_agent.adapters.torch_xla.frames import LIBRARY
 from debug_agent.adapters.torch_xla.reductions import NAMESPACE
 
 MAX_DESCRIPTION_CHARS = 160
@@ -53,7 +54,7 @@ def outline(hlo: str) -> Outline:
             users_line = source if source and not LIBRARY.holds(source) else used_at.get(name, "")
             if users_line:
                 used_at.update(dict.fromkeys(_OPERAND.findall(operands), users_line))
-            if OURS.holds(source) or (code == "parameter" and users_line):
+            if is_ours(source) or (code == "parameter" and users_line):
                 source = users_line
             ops.append(HloOp("input" if code == "parameter" else code, detail, source))
     return Outline(ops[::-1], outputs)

@@ -1,36 +1,14 @@
 """Tells the user's frames from those of torch, torch_xla and ourselves."""
 
-import contextlib
-import sys
 from collections.abc import Callable
 from functools import lru_cache
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
-
-import torch
-import torch_xla
-import typing_extensions
 
 from debug_agent.adapters.sdk import Library
 
-
-class _Library(Library):
-    """Also skips the frames between the user and torch_xla: decorators and generated fx code."""
-
-    _WRAPPERS = (contextlib.__file__, typing_extensions.__file__, "<eval_with_key>")
-
-    def holds(self, filename: str) -> bool:
-        return super().holds(filename) or filename.startswith(self._WRAPPERS)
-
-
-class _Installed(_Library):
-    def holds(self, filename: str) -> bool:
-        return super().holds(filename) or "-packages/" in filename
-
-
-LIBRARY = _Library(torch, torch_xla)
-_INSTALLED = _Installed(torch, torch_xla)
-OURS = Library()
+LIBRARY = Library("torch", "torch_xla")
+_INSTALLED = Library("torch", "torch_xla", installed=True)
 
 
 def user_frames() -> list[str]:
@@ -41,20 +19,12 @@ def user_frames() -> list[str]:
     return own if launching == own[:1] else [*launching, "(library frames)", *own]
 
 
-def user_frame() -> FrameType | None:
-    """The innermost frame outside the libraries."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and LIBRARY.holds(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
-
-
 def caller_at_users_line() -> Callable[..., Any]:
     """Returns a `call` whose frame has the file and line of the user's innermost frame.
 
     torch_xla takes the innermost Python frame for an op's source, and in our kernels that is ours.
     """
-    if (frame := user_frame()) is None:
+    if (frame := LIBRARY.user_frame()) is None:
         return call
     return _call_at(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 

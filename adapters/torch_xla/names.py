@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from debug_agent.adapters.sdk import Guard, Site, contextmanager, leaves, line_of
 from debug_agent.adapters.torch import compat as torch_compat
 from debug_agent.adapters.torch_xla import compat, reductions
-from debug_agent.adapters.torch_xla.frames import user_frame
+from debug_agent.adapters.torch_xla.frames import LIBRARY
 
 
 class _Thread(threading.local):
@@ -160,7 +160,7 @@ def _lazy(value: object) -> list[Tensor]:
 
 def _user_frame() -> tuple[int, str]:
     """The innermost frame outside the libraries: its number from the outermost, and its line."""
-    frame = user_frame()
+    frame = LIBRARY.user_frame()
     line, depth = "" if frame is None else line_of(frame).rpartition("/")[2], 0
     while frame is not None:
         frame, depth = frame.f_back, depth + 1

@@ -4,16 +4,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterable
-from pathlib import Path
 from types import FrameType
 
+from debug_agent.adapters.core.base.frames import is_ours
 from debug_agent.adapters.core.transport.rows import utf8
 from debug_agent.protos.processes import is_installed
 
 MAX_FRAMES = 40
 MAX_THREADS = 64
-
-_OURS = f"{Path(__file__).parents[2]}/"
 
 
 def format_frames(stack: Iterable[tuple[FrameType, int]]) -> list[str]:
@@ -21,7 +19,7 @@ def format_frames(stack: Iterable[tuple[FrameType, int]]) -> list[str]:
     frames = [
         utf8(f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}")
         for frame, line in stack
-        if not frame.f_code.co_filename.startswith(_OURS)
+        if not is_ours(frame.f_code.co_filename)
     ]
     outer = [frame for frame in frames[MAX_FRAMES:] if not is_installed(frame)]
     return frames[:MAX_FRAMES] + outer[:MAX_FRAMES]

@@ -19,11 +19,11 @@ from debug_agent.adapters.jax.trace.taps import NOTE
 from debug_agent.adapters.sdk import (
     ROOT,
     Guard,
-    Library,
     Recorder,
     StepReadings,
     Worker,
     contextmanager,
+    is_ours,
 )
 from debug_agent.diagnosis.nonfinite.origin import LOSS
 from debug_agent.diagnosis.nonfinite.replay import Replay
@@ -214,12 +214,12 @@ def _differentiated_op(where: Where) -> str:
 
 def _frames(where: Where) -> list[str]:
     """The op's own line, even in Flax or Optax, and then only the user's."""
-    packages, ours = library(), Library()
+    packages = library()
     frames = [
         (file, f"{file}:{line} in {name}")
         for eqn in reversed(where.eqns)
         for file, line, name in compat.user_frames(eqn.source_info.traceback)
-        if not ours.holds(file)
+        if not is_ours(file)
     ]
     shown = [text for i, (file, text) in enumerate(frames) if not i or not packages.holds(file)]
     return list(dict.fromkeys(shown))[:MAX_FRAMES]

@@ -7,7 +7,7 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
-from debug_agent.adapters.sdk import Explainer, Guard, Library, Patches, Recorder, Steps
+from debug_agent.adapters.sdk import Explainer, Guard, Patches, Recorder, Steps, is_ours
 from debug_agent.adapters.torch.compat import global_pre_hooks
 from debug_agent.adapters.torch.compiled import backends, calls, compat, xla
 from debug_agent.adapters.torch.compiled.arming import Arming
@@ -22,7 +22,6 @@ __all__ = ["Compiler", "calls"]  # the API finds `calls` among the loaded module
 
 _PACKAGE = "debug_agent.adapters."
 
-OURS = Library()
 
 Original = Callable[..., Any]
 
@@ -165,6 +164,6 @@ def _our_code() -> Iterator[CodeType]:
             pending += [member for member in vars(value).values() if type(member) is FunctionType]
         elif isinstance(value, FunctionType):
             pending.append(value.__code__)
-        elif isinstance(value, CodeType) and OURS.holds(value.co_filename):
+        elif isinstance(value, CodeType) and is_ours(value.co_filename):
             pending += value.co_consts
             yield value

@@ -79,9 +79,7 @@ class Compilation:
         else:
             cause, head = "not compiled again", f"{name} fits none of its {len(guards)} graphs:"
         message = "\n".join([head, *guards[:MAX_GUARDS]])[:MAX_MESSAGE_CHARS]
-        callers = [
-            _plain_frame(frame) for frame in LIBRARY.frames() if "/contextlib.py:" not in frame
-        ]
+        callers = [_plain_frame(frame) for frame in LIBRARY.frames()]
         frames = (self._definition(), *callers)
         self._explainer.explain("compilation", cause, message, frames, self.graph, duration)
 

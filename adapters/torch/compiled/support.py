@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from debug_agent.adapters.sdk import ImportWatcher, Library, Runtime
+from debug_agent.adapters.sdk import ImportWatcher, Runtime, is_ours
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
 from debug_agent.adapters.torch.modules.models import Models
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.arming import Arming
     from debug_agent.adapters.torch.compiled.compiler import Compiler
     from debug_agent.adapters.torch.compiled.graph_calls import GraphCalls
-
-OURS = Library()
 
 
 class CompileSupport:
@@ -96,7 +94,7 @@ class CompileSupport:
         """Keeps Dynamo off our hooks: it is offered every frame that starts under torch.compile."""
         with self._runtime.guard:
             code = compat.offered_code(*args, **kwargs)
-            if OURS.holds(code.co_filename):
+            if is_ours(code.co_filename):
                 return compat.leave_to_python(with_callees=True)
             if compat.runs_optimizer_hooks(code):  # the step inside is still compiled
                 return compat.leave_to_python(with_callees=False)

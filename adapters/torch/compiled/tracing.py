@@ -178,7 +178,5 @@ def has_ops(graph: fx.Graph) -> bool:
 
 def _user_line(translator: Translator) -> str:
     lines = compat.traced_lines(translator)
-    own = (
-        f"{f}:{n}" for f, n in lines if not LIBRARY.holds(f) and not f.endswith("/contextlib.py")
-    )
+    own = (f"{f}:{n}" for f, n in lines if not LIBRARY.holds(f))
     return next(own, "")

@@ -2,26 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import fx
 
-from debug_agent.adapters.sdk import ROOT
+from debug_agent.adapters.sdk import ROOT, Library
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.graphs.traces import Frame, parse_frames
 
-# A graph may have been traced in another environment, so any installed torch counts.
-_LIBRARY = re.compile(
-    "|".join(
-        [
-            *(f"^{re.escape(str(p))}/" for p in (torch.__path__[0], Path(__file__).parents[2])),
-            r"-packages/(?:torch|torch_xla|debug_agent)/",
-            r"^<(?:eval_with_key|frozen )",
-        ]
-    )
-)
+_LIBRARY = Library("torch", "torch_xla")
 _VARIABLE = re.compile(r"^(?:getattr\()*[LG]\['[^']*'\]")
 _STEP = re.compile(r"\['([^']*)'\]|, '([^']*)'\)|\[(-?\d+)\]|\.(\w+)")
 
@@ -47,7 +36,7 @@ def origin_of(node: fx.Node) -> Origin:
 
 
 def user_frames(frames: list[Frame]) -> list[Frame]:
-    return [frame for frame in frames if not _LIBRARY.search(frame.file)]
+    return [frame for frame in frames if not _LIBRARY.holds(frame.file)]
 
 
 def _module(node: fx.Node) -> tuple[str, str]:

@@ -30,6 +30,8 @@ from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.native._visits import Visit, Visits
 
 LIBRARY = Library(torch)
+INSTALLED = Library(torch, installed=True)
+"""Also skips packages such as Accelerate, which call PyTorch on the user's behalf."""
 
 NO_FORWARD_AD = "ops are not seen under forward-mode AD, whose formulas change if they are watched"
 WITH_VECTORS = (
