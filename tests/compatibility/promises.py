@@ -1,4 +1,4 @@
-"""What users and other versions rely on, one line for each thing.
+"""What users rely on, one line for each thing.
 
     python -m tests.compatibility.promises
 
@@ -7,56 +7,46 @@ adds what is new to the files in promised/. It never takes a line away.
 
 import inspect
 from pathlib import Path
+from pkgutil import resolve_name
 
 import typer
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto as Field
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
 from debug_agent import adapters, agent
 from debug_agent.agent.cli import app
 from debug_agent.agent.config.schema import Config
 from debug_agent.agent.store.reader import Store
 from debug_agent.agent.store.schemas import SCHEMAS
-from debug_agent.protos import summary, tables, wire_pb2, words
+from debug_agent.diagnosis.kinds import KINDS as RULE_KINDS
+from debug_agent.protos import enums
 from debug_agent.protos.health import HEALTH_FIGURES
 from tests.agent.cli.test_reference import commands, flags
 
 PROMISED = Path(__file__).with_name("promised")
 
-
-def wire():
-    file = FileDescriptorProto.FromString(wire_pb2.DESCRIPTOR.serialized_pb)
-    for service in file.service:
-        for m in service.method:
-            sends = f"{'stream ' * m.client_streaming}{m.input_type}"
-            gets = f"{'stream ' * m.server_streaming}{m.output_type}"
-            yield f"rpc {file.package}.{service.name}.{m.name}({sends}) returns ({gets})"
-    yield from _fields(file.message_type)
-    for table, columns in tables.TABLES.items():
-        for column, kind in (tables.STAMP | columns).items():
-            yield f"column {table}.{column}: {kind.name}"
-    yield f"summary {summary.NUMPY_FIELDS}"
-    yield f"summary flags MEASURED={summary.MEASURED} HAS_CHECKSUM={summary.HAS_CHECKSUM}"
-
-
-def _fields(messages, above=""):
-    for message in messages:
-        yield from _fields(message.nested_type, f"{above}{message.name}.")
-        for f in message.field:
-            kind = f.type_name or Field.Type.Name(f.type).removeprefix("TYPE_").lower()
-            label = "repeated " * (f.label == Field.LABEL_REPEATED)
-            if f.HasField("oneof_index"):
-                group = message.oneof_decl[f.oneof_index].name
-                label = "optional " if f.proto3_optional else f"oneof {group} "
-            yield f"field {above}{message.name}.{f.name} = {f.number}: {label}{kind}"
+STORE_METHODS = ("runs", "find_run", "query", "load")
+SHOWN_IN_THE_DOCS = [
+    "debug_agent.adapters.bisect:bisect",
+    "debug_agent.adapters.torch:DebugPass",
+    *(f"debug_agent.adapters.sdk:{name}" for name in ("Adapter", "ArrayAdapter", "Record")),
+    "debug_agent.adapters.sdk:summarize_array",
+    *(f"debug_agent.agent.analysis.diff:{name}" for name in ("Side", "diff")),
+    *(
+        f"debug_agent.protos.histogram:Histogram.{name}"
+        for name in ("merge", "from_row", "underflow", "overflow", "imbalance")
+    ),
+]
+"""Names that import JAX, torch_xla or TVM are left to the tests of those adapters."""
 
 
 def python():
     public = {f"{m.__name__}.{n}": getattr(m, n) for m in (adapters, agent) for n in m.__all__}
-    public |= {f"Store.{name}": getattr(Store, name) for name in ("runs", "query", "load")}
+    public |= {f"Store.{name}": getattr(Store, name) for name in STORE_METHODS}
+    public |= {name: resolve_name(name) for name in SHOWN_IN_THE_DOCS}
     for name, value in public.items():
         if inspect.isclass(value):
-            yield from (f"{name} is a {base.__name__}" for base in value.__mro__[1:-1])
+            yield name
+            bases = value.__mro__[1:-1] if name not in SHOWN_IN_THE_DOCS else ()
+            yield from (f"{name} is a {base.__name__}" for base in bases)
             continue
         parameters = inspect.signature(value).parameters.values()
         # A new parameter without a default changes this line.
@@ -81,8 +71,9 @@ def config():
         named = about.get("additionalProperties")
         keys = schema["$defs"][(named or about)["$ref"].rpartition("/")[2]]["properties"]
         yield from (f"[{section}{'.NAME' * bool(named)}] {key}" for key in keys)
-    for kind in ("ACTIONS", "TENSORS", "STEP_SOURCES", "CONDITIONS", "RESPONSES", "STATISTICS"):
-        yield from (f"{kind.lower()}: {word}" for word in getattr(words, kind))
+    for kind in ("ACTIONS", "TENSORS", "STEP_SOURCES", "RESPONSES", "STATISTICS"):
+        yield from (f"{kind.lower()}: {word}" for word in getattr(enums, kind))
+    yield from (f"conditions: {when}" for when in RULE_KINDS)
     yield from (f"health figures: {name}" for name in HEALTH_FIGURES)
 
 
@@ -91,7 +82,7 @@ def columns():
         yield from (f"{table}.{field.name}: {field.type}" for field in schema)
 
 
-KINDS = {kind.__name__: kind for kind in (wire, python, command_line, config, columns)}
+KINDS = {kind.__name__: kind for kind in (python, command_line, config, columns)}
 
 
 def promised(kind):

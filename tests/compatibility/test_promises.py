@@ -1,4 +1,4 @@
-"""The wire contract and the public names only grow."""
+"""The public names only grow."""
 
 import pytest
 

@@ -14,7 +14,8 @@ from tests.agent.client import Client, stats_row
 from tests.compatibility import make_store
 
 STORES = Path(__file__).with_name("stores")
-RELEASES = sorted(path.name for path in STORES.iterdir())
+RELEASES = ["0.1.0"]
+"""The stores that make_store.py wrote. test_recorded_store.py reads those of real runs."""
 VALUES = np.arange(6.0).reshape(2, 3)
 
 
