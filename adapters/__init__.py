@@ -33,8 +33,6 @@ __all__ = [
 
 if __name__ != "debug_agent.adapters":  # imported as `adapters` from the root of a checkout
     import_module("debug_agent.adapters.core.base.alias").install(__name__)
-else:
-    import_module("debug_agent.adapters.released").install()
 
 if not TYPE_CHECKING:
 

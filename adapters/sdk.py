@@ -151,6 +151,10 @@ class ArrayAdapter(Adapter, TensorAccess):
                 self.runtime.tensors.record(self, request, site, slot, call, tensor, extras)
         return value
 
+    def fetch_later(self, tensor: Any) -> Later[Any]:
+        copied = self.copy(tensor)
+        return lambda deliver, _lost: deliver(copied)
+
 
 def current_adapter(framework: str) -> Any:
     """The adapter, or None if detached. For code that outlives `detach`, like compiled graphs."""

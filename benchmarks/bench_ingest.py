@@ -17,6 +17,7 @@ from debug_agent.adapters.core.model.slots import TensorKey
 from debug_agent.adapters.core.transport.rows import encode_tables
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
+from debug_agent.protos.protocol import PROTOCOL
 from debug_agent.protos.summary import MEASURED, NUMPY_FIELDS, Summary
 from debug_agent.protos.tables import ROW_BYTES
 from tests.harness import Agent
@@ -42,7 +43,7 @@ class Rank:
         self._outgoing: asyncio.Queue[bytes | None] = asyncio.Queue()
         own_connection = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
         self._channel = grpc.aio.insecure_channel(address.target, own_connection)
-        hello = wire.Hello(stream=uuid.uuid4().hex, host="bench")
+        hello = wire.Hello(stream=uuid.uuid4().hex, host="bench", protocol=PROTOCOL)
         self._outgoing.put_nowait(wire.Up(hello=hello).SerializeToString())
         self._conversation = asyncio.create_task(self._converse())
 

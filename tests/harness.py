@@ -151,7 +151,7 @@ class Agent:
 
     def install_adapter(self, module, target):
         """Gives the programs that run here an entry point, as another package would."""
-        (metadata := self.directory / "other_adapter-1.dist-info").mkdir()
+        (metadata := self.directory / "other_adapter-1.dist-info").mkdir(exist_ok=True)
         (metadata / "METADATA").write_text("Name: other-adapter\nVersion: 1\n")
         (metadata / "entry_points.txt").write_text(f"[debug_agent.adapters]\n{module} = {target}")
 

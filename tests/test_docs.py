@@ -64,3 +64,15 @@ def test_the_numpy_adapter(agent):
     agent.python(source, env={"PYTHONPATH": ROOT / "examples"})
     assert agent.values("SELECT path, mean FROM stats") == [("w", 1.5)]
     assert agent.store().load(agent.rows("FROM dumps")[0]).tolist() == [0, 1, 2, 3]
+
+
+def test_the_numpy_adapter_stores_a_noted_array(agent):
+    agent.install_adapter("numpy", "numpy_adapter:NumpyAdapter")
+    source = """
+        import numpy
+        from debug_agent import adapters
+        adapters.attach()
+        adapters.note(rate=numpy.array(0.25))
+    """
+    agent.start().python(source, env={"PYTHONPATH": ROOT / "examples"})
+    assert agent.values("SELECT key, number FROM notes") == [("rate", 0.25)]

@@ -10,7 +10,6 @@ from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import Span
 from debug_agent.agent.errors import ConfigError
 from debug_agent.protos import wire_pb2 as wire
-from debug_agent.protos.health import HEALTH_FIGURES
 
 
 class Planner:
@@ -84,12 +83,8 @@ def _probe(name: str, probe: schema.Probe, since: float) -> wire.Probe:
 
 def _rule(name: str, rule: Rule) -> wire.Rule:
     """The webhook's URL is left out: it is a secret, and only the agent posts to it."""
-    watch = _watching(name, rule, rule.tensors or ())
-    if rule.stat in HEALTH_FIGURES:
-        # A release that lacks the figure does not check `stat`, but refuses an unknown action.
-        watch.actions.append(rule.stat)
     return wire.Rule(
-        watch=watch,
+        watch=_watching(name, rule, rule.tensors or ()),
         when=rule.when,
         then=rule.then,
         lookback=rule.lookback,

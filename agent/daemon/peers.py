@@ -5,16 +5,19 @@ import logging
 import math
 import re
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from debug_agent.agent.daemon.decode import BadMessage
 from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.protocol import PROTOCOL, mismatch
 
 log = logging.getLogger("debug_agent")
 
 MAX_DEPARTED = 256
+MAX_REFUSALS = 64
 MAX_STEP = 2**62
 MAX_RANKS = 1 << 20
 MAX_PACE = 1e6
@@ -34,7 +37,7 @@ class Peer:
         self.hello = hello
         self.report = wire.Report()
         self.life = wire.Life()
-        """Taken out of the last report. It is empty for an adapter of release 0.1.0."""
+        """Taken out of the last report."""
         self.since = time.monotonic()
         self.plan = hello.plan
         self.from_step: int | None = None
@@ -111,12 +114,23 @@ class Peer:
 class Peers:
     def __init__(self) -> None:
         self._peers: dict[str, Peer] = {}
+        self.refusals: deque[str] = deque(maxlen=MAX_REFUSALS)
+        """For `status`: a message about each of the last processes that had another protocol."""
 
     def __iter__(self) -> Iterator[Peer]:
         return iter(list(self._peers.values()))
 
     def get(self, stream: str) -> Peer | None:
         return self._peers.get(stream)
+
+    def refuse(self, hello: wire.Hello) -> str:
+        """Returns why a process of another protocol is refused. Its retries are logged once."""
+        reason = mismatch(hello.protocol, PROTOCOL)
+        message = f"refused process {hello.pid} on {hello.host[:255]!r}: {reason}"
+        if message not in self.refusals:
+            self.refusals.append(message)
+            log.warning("%s", message)
+        return reason
 
     @contextmanager
     def connection(self, hello: wire.Hello) -> Iterator[tuple[Peer, asyncio.Event]]:

@@ -9,7 +9,6 @@ from typing import Any
 
 import grpc
 
-from debug_agent.agent.daemon import older
 from debug_agent.agent.daemon.cluster.coordinator import Coordinator, SentPlans
 from debug_agent.agent.daemon.cluster.run import Node
 from debug_agent.agent.daemon.decode import BadMessage
@@ -19,6 +18,7 @@ from debug_agent.agent.daemon.peers import Peer
 from debug_agent.agent.daemon.processes import ProcessLog
 from debug_agent.agent.daemon.upload import Upload
 from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.protocol import PROTOCOL
 
 log = logging.getLogger("debug_agent")
 
@@ -48,6 +48,10 @@ class Service:
     async def Attach(self, requests: AsyncIterator[wire.Up], context: Any) -> None:
         try:
             first = await anext(requests, wire.Up())
+            if first.HasField("hello") and first.hello.protocol != PROTOCOL:
+                await context.abort(
+                    grpc.StatusCode.INVALID_ARGUMENT, self._peers.refuse(first.hello)
+                )
             with self._peers.connection(first.hello) as (peer, woken):
                 await self._serve_stream(peer, woken, requests, context)
         except BadMessage as error:
@@ -66,7 +70,7 @@ class Service:
 
     def status(self) -> wire.Status:
         problems = [self._metrics.problem, self.heartbeat.problem, *self._coordinator.problems()]
-        problems += older.problems(self._peers, self._reloader.loaded.config)
+        problems += self._peers.refusals
         status = wire.Status(
             config_hash=self._reloader.loaded.hash,
             config_error=_utf8(self._reloader.error),
@@ -117,9 +121,10 @@ class Service:
                 if ended := receiver.done():
                     await _with_commit_timeout(self._ingest.make_durable())
                 for plan in list(self._coordinator.plans(peer, sent)):
-                    await context.write(wire.Down(plan=older.plan_for(peer, plan)))
+                    await context.write(wire.Down(plan=plan, protocol=PROTOCOL))
                 if acknowledged != peer.durable:
-                    await context.write(wire.Down(acknowledged=(acknowledged := peer.durable)))
+                    acknowledged = peer.durable
+                    await context.write(wire.Down(acknowledged=acknowledged, protocol=PROTOCOL))
                 if ended:
                     break
                 await woken.wait()

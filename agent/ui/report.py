@@ -78,7 +78,7 @@ def _sections(run: CachedRun, values: bool) -> list[Json]:
             sections.append(section("heatmap", tensor=tensor))
     if (graphs := section("graphs"))["data"]["groups"]:
         sections.append(graphs)
-    return [*sections, section("health")]
+    return [*sections, section("probes")]
 
 
 def _bundle(name: str, modules: dict[str, str]) -> None:

@@ -16,6 +16,7 @@ from debug_agent.adapters.core.transport.rows import encode_subject, encode_tabl
 from debug_agent.adapters.native import summarize_array
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
+from debug_agent.protos.protocol import PROTOCOL
 from debug_agent.protos.wire_pb2_grpc import AgentStub
 from tests.harness import PATIENCE, wait_for
 
@@ -51,6 +52,7 @@ class Client:
         self._call = AgentStub(self._channel).Attach(
             iter(self._outgoing.get, None), timeout=PATIENCE
         )
+        hello.setdefault("protocol", PROTOCOL)
         self.send(hello=wire.Hello(stream=self.stream, host="host", pid=1, **hello))
 
     def __enter__(self):

@@ -55,7 +55,8 @@ def python():
             if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD):
                 yield f"{name} takes {p.name} in place {place}"
             if p.kind is not p.POSITIONAL_ONLY:
-                yield f"{name} takes {p.replace(annotation=p.empty)}"
+                is_plain = p.default in (p.empty, None, ()) or isinstance(p.default, int | float)
+                yield f"{name} takes {p.replace(annotation=p.empty) if is_plain else p.name}"
 
 
 def command_line():

@@ -18,6 +18,7 @@ from debug_agent.agent.daemon.tabulate import tabulate
 from debug_agent.agent.store.schemas import SCHEMAS
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address
+from debug_agent.protos.protocol import PROTOCOL
 from debug_agent.protos.summary import NUMPY_FIELDS
 from debug_agent.protos.tables import Kind
 from debug_agent.protos.wire_pb2_grpc import AgentStub
@@ -120,7 +121,9 @@ def test_a_few_bytes_cannot_claim_any_number_of_rows():
 @st.composite
 def conversations(draw, run):
     identity = wire.Identity(run=run, rank=draw(counts))
-    hello = wire.Hello(stream=uuid.uuid4().hex, host=draw(words), started=draw(st.floats()))
+    hello = wire.Hello(
+        stream=uuid.uuid4().hex, host=draw(words), started=draw(st.floats()), protocol=PROTOCOL
+    )
     report = wire.Report(identity=identity, world_size=2)
     rows = [draw(tables([name])) for name in KINDS if name != "dumps"]
     first = wire.Batch(sequence=1, identity=identity, tables=rows)

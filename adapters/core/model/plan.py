@@ -1,7 +1,7 @@
 """A plan as this process uses it: frozen values, with patterns compiled."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -112,8 +112,8 @@ class Probe:
     """The share of the run's time that it may take. With one, it reads sites only in audits."""
 
     @classmethod
-    def decode(cls, message: wire.Probe, actions: Collection[str] = ACTIONS) -> "Probe":
-        if unknown := set(message.actions).difference(actions):
+    def decode(cls, message: wire.Probe) -> "Probe":
+        if unknown := set(message.actions).difference(ACTIONS):
             raise PlanError(f"probe {message.name} has the action {min(unknown)!r}, {_UNKNOWN}")
         return cls(
             name=message.name,
@@ -159,7 +159,7 @@ class Rule:
 
     @classmethod
     def decode(cls, message: wire.Rule) -> "Rule":
-        probe = Probe.decode(message.watch, HEALTH_FIGURES)
+        probe = Probe.decode(message.watch)
         if (kind := KINDS.get(message.when)) is None:
             raise PlanError(f"rule {probe.name} has the condition {message.when!r}, {_UNKNOWN}")
         context = kind.context | ({"input"} if "dump" in message.then else set())

@@ -1,6 +1,5 @@
 """What the core calls in a framework's adapter."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -45,12 +44,9 @@ class AdapterMethods:
         """For a span that starts now, if the site's work may be running on a device."""
         return None
 
-    def fetch(self, tensor: Any, deliver: Callable[[NDArray[Any]], None]) -> None:
-        """Passes on a copy of a small tensor, now or later, without waiting for a device."""
-
     def fetch_later(self, tensor: Any) -> Later[NDArray[Any]]:
-        """Override this in place of `fetch` if a copy can fail to arrive."""
-        return lambda deliver, _lost: self.fetch(tensor, deliver)
+        """Promises a copy of a small tensor, such as a noted loss, without waiting for a device."""
+        return lambda _deliver, lost: lost("this adapter cannot copy a tensor")
 
     def replay(self, suspect: Suspect) -> Replay | None:
         """For a rule's `replay`, on any thread. None promises to call `recorder.replayed` later."""

@@ -94,6 +94,8 @@ class Runtime:
             self.life.begin()
         self.link = Link(address, self.recorder.outbox, self.guard, self._offer, self._report)
         if not self.link.start():
+            if self.link.is_refused:  # the link has logged the reason
+                return f"the agent at {address.text} does not serve this process"
             return f"no agent answers at {address.text}; run `debug-agent start --config FILE`"
         self.steps.prepare()
         return ""

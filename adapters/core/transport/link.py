@@ -19,9 +19,11 @@ from debug_agent.adapters.core.transport.call import INVALID_ARGUMENT, UNAUTHENT
 from debug_agent.adapters.core.transport.outbox import Outbox
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.address import Address, AddressError
+from debug_agent.protos.protocol import PROTOCOL, mismatch
 
 SEND_SECONDS = 0.2
 RETRY_SECONDS = 0.25
+REFUSED_RETRY_SECONDS = 2.0
 POLL_SECONDS = 0.002
 FIRST_PLAN_SECONDS = 5.0
 """How long attaching waits for an agent that listens but does not answer."""
@@ -41,6 +43,8 @@ class Link:
         self.address = address
         self.connected = False
         self.ever_connected = False
+        self.is_refused = False
+        """Whether an agent answered the last attempt, but cannot be used."""
         self._outbox = outbox
         self._guard = guard
         self._on_plan = on_plan
@@ -50,7 +54,7 @@ class Link:
             host=socket.gethostname(),
             pid=os.getpid(),
             started=time.time(),
-            makes_histograms=True,
+            protocol=PROTOCOL,
         )
         self._failures = 0
         self._progress = 0
@@ -114,9 +118,12 @@ class Link:
             self.connected = False
             self._failures += 1
             with suppress(Empty):
-                self._retry_now.get(timeout=RETRY_SECONDS)
+                self._retry_now.get(
+                    timeout=REFUSED_RETRY_SECONDS if self.is_refused else RETRY_SECONDS
+                )
 
     def _run_call(self) -> None:
+        self.is_refused = False
         self.address.check_private()
         self._call = call = Call(self.address, _METHOD)
         over = threading.Event()
@@ -125,6 +132,9 @@ class Link:
             name = "debug-agent sender"
             threading.Thread(target=self._send, args=(call, over), name=name, daemon=True).start()
             for message in map(wire.Down.FromString, call.receive()):
+                if message.protocol != PROTOCOL:
+                    self._refused(f"cannot use the agent: {mismatch(PROTOCOL, message.protocol)}")
+                    return
                 if message.HasField("plan"):
                     self._on_plan(message.plan)
                     self._hello.plan = message.plan.hash
@@ -136,9 +146,13 @@ class Link:
             over.set()
             call.close()
         if call.status == INVALID_ARGUMENT:
-            self._guard.report(f"the agent refused our records: {call.details}")
+            self._refused(f"the agent refused this process: {call.details}")
         elif call.status == UNAUTHENTICATED:
             self._guard.report(self.address.token_refusal)
+
+    def _refused(self, reason: str) -> None:
+        self.is_refused = True
+        self._guard.report(reason)
 
     def _send(self, call: Call, over: threading.Event) -> None:
         """On a thread of its own, which blocks here when the agent stops reading."""

@@ -9,9 +9,9 @@ from debug_agent.agent.ui.views import (
     compare,
     dumps,
     graphs,
-    health,
     heatmap,
     layers,
+    probes,
     site,
     verdict,
 )
@@ -24,5 +24,5 @@ VIEWS: dict[str, Callable[[CachedRun, Query], Json]] = {
     "dumps": dumps.dumps,
     "graphs": graphs.graphs,
     "compare": compare.compare,
-    "health": health.health,
+    "probes": probes.probes,
 }

@@ -2,11 +2,10 @@
 import * as compare from "./compare.js";
 import * as dumps from "./dumps.js";
 import * as graphs from "./graphs.js";
-import * as health from "./health.js";
 import * as heatmap from "./heatmap.js";
 import * as layers from "./layers.js";
+import * as probes from "./probes.js";
 import * as site from "./site.js";
 import * as verdict from "./verdict.js";
 
-// `health` is the Probes view, whose address is older than `debug-agent health`.
-export const VIEWS = { verdict, layers, heatmap, site, dumps, graphs, compare, health };
+export const VIEWS = { verdict, layers, heatmap, site, dumps, graphs, compare, probes };

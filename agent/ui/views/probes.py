@@ -1,7 +1,4 @@
-"""The Probes view: each probe's and rule's counts, from the running agent or else from the store.
-
-Its URL is older than `debug-agent health`, whose view is `layers`.
-"""
+"""The Probes view: each probe's and rule's counts, from the running agent or from the store."""
 
 from debug_agent.agent.analysis.runs import last_counts
 from debug_agent.agent.errors import AgentError
@@ -27,7 +24,7 @@ _TABLES = f"""
 """
 
 
-def health(run: CachedRun, query: Query) -> Json:
+def probes(run: CachedRun, query: Query) -> Json:
     agent, trouble = None, None
     try:
         agent = run.runs.ask_agent(run.name)
