@@ -76,6 +76,7 @@ TABLES: dict[str, dict[str, Kind]] = {
     "probes": {
         **dict.fromkeys(["kind", "name"], Kind.TEXT),
         **dict.fromkeys(["matched", "fired", "dropped"], Kind.INT),
-        "note": Kind.TEXT,
+        **dict.fromkeys(["note", "state"], Kind.TEXT),
+        **dict.fromkeys(["calls", "checked_calls"], Kind.INT),
     },
 }

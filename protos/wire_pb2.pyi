@@ -1074,12 +1074,20 @@ class ProbeReport(google.protobuf.message.Message):
     FIRED_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     NOTE_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    CALLS_FIELD_NUMBER: builtins.int
+    CHECKED_CALLS_FIELD_NUMBER: builtins.int
     name: builtins.str
     matched: builtins.int
     fired: builtins.int
     dropped: builtins.int
     note: builtins.str
     """Why the probe records nothing, or less than was asked for."""
+    state: builtins.str
+    """A value of `State` in diagnosis/sight.py. The note only puts it into words."""
+    calls: builtins.int
+    """For a rule with a budget: the calls of a model without a loss, and how many it has checked."""
+    checked_calls: builtins.int
     def __init__(
         self,
         *,
@@ -1088,8 +1096,11 @@ class ProbeReport(google.protobuf.message.Message):
         fired: builtins.int = ...,
         dropped: builtins.int = ...,
         note: builtins.str = ...,
+        state: builtins.str = ...,
+        calls: builtins.int = ...,
+        checked_calls: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "fired", b"fired", "matched", b"matched", "name", b"name", "note", b"note"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["calls", b"calls", "checked_calls", b"checked_calls", "dropped", b"dropped", "fired", b"fired", "matched", b"matched", "name", b"name", "note", b"note", "state", b"state"]) -> None: ...
 
 global___ProbeReport = ProbeReport
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from debug_agent.agent.daemon.decode import BadMessage
+from debug_agent.diagnosis.sight import State
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.protocol import PROTOCOL, mismatch
 
@@ -90,7 +91,7 @@ class Peer:
             f"{kind} {probe.name!r}: {probe.note}"
             for kind, probes in (("probe", report.probes), ("rule", report.rules))
             for probe in probes
-            if probe.dropped or probe.note.startswith("matched nothing")
+            if probe.dropped or probe.state == State.UNMATCHED
         }
         if report.HasField("missed_step"):
             warnings.add(f"config {report.plan} came too late for step {report.missed_step}")

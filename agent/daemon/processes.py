@@ -20,6 +20,7 @@ CLOSING_SECONDS = 1.0
 MEMORY_THINNING = 1.1
 """Memory is stored at steps that are this factor apart, and for the last steps before the end."""
 MAX_MEMORY_ROWS = 64
+_COUNTS = ("matched", "fired", "dropped", "calls", "checked_calls")
 _MAX_COUNT = 2**63 - 1
 
 
@@ -177,16 +178,14 @@ class ProcessLog:
     ) -> None:
         for (kind, name), entry in _by_name(report).items():
             if (kind, name) not in but:
-                counts = {"matched": entry.matched, "fired": entry.fired, "dropped": entry.dropped}
+                counts = {column: min(getattr(entry, column), _MAX_COUNT) for column in _COUNTS}
                 row = {
                     "kind": kind,
                     "name": name,
                     "note": entry.note or None,
-                    "config": report.plan,
+                    "state": entry.state or None,
                 }
-                self._record(
-                    peer, "probes", row | {k: min(n, _MAX_COUNT) for k, n in counts.items()}
-                )
+                self._record(peer, "probes", row | counts | {"config": report.plan})
 
     def _store(self, peer: Peer, event: str, row: Mapping[str, Any]) -> None:
         self._record(peer, "processes", {"event": event, "pid": peer.hello.pid, **row})

@@ -81,7 +81,7 @@ def decode(data: bytes, table: str) -> Iterator[pa.Table]:
             batch.validate(full=True)
             rows = pa.Table.from_batches([batch])
             for name in set(ADDED_COLUMNS.get(table, ())).difference(rows.column_names):
-                rows = rows.append_column(name, pa.nulls(len(rows), pa.string()))
+                rows = rows.append_column(name, pa.nulls(len(rows)))
             yield rows.select(schema.names).cast(schema)
 
 

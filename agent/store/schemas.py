@@ -69,8 +69,8 @@ _OWN = {
 
 SCHEMAS: dict[str, pa.Schema] = {name: pa.schema(_COMMON | own) for name, own in _OWN.items()}
 COMMON_COLUMNS = tuple(_COMMON)
-ADDED_COLUMNS = {"stats": ("mode",)}
-"""The text columns that files of release 0.1.0 lack. They read as null."""
+ADDED_COLUMNS = {"stats": ("mode",), "probes": ("state", "calls", "checked_calls")}
+"""The columns that files of earlier releases lack. They read as null."""
 
 
 def dropped_event(beside: pa.Table, table: str, count: int, message: str) -> pa.Table:

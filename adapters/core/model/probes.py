@@ -6,12 +6,25 @@ from collections.abc import Container, Iterable
 from debug_agent.adapters.core.model.identity import Identity
 from debug_agent.adapters.core.model.plan import Probe, Rule
 from debug_agent.adapters.native._kernel import Limits, Tally
+from debug_agent.diagnosis.sight import Sight, State
 from debug_agent.protos.readings import Columns, Slot
 from debug_agent.protos.summary import HealthyRange
 
 
 class ProbeState(Tally):
-    """Counts survive an edit that leaves the probe itself unchanged."""
+    """A probe or rule in this process. Counts survive an edit that leaves its section unchanged.
+
+    An adapter tells `status` and `why` what a section could not see through these attributes:
+
+    - `met_compiled_code`: set it on a section with a budget when the program runs compiled code
+      (JAX, torch_xla, torch.compile), which such a section never enters. The section is then not
+      said to have matched or seen nothing, and `why` says that the inside was not read.
+    - `calls` and `checked_calls`: on a `nonfinite` rule with a budget, count each call of a model
+      that has no loss, and each of those whose output was checked. `why` gives the share.
+    - `skip_reason`: any other reason why the section gives less than was asked for.
+
+    Checking the loss needs no report: `why` sees the note `loss` in the store.
+    """
 
     rule: Rule | None = None
     limits: Limits | None = None
@@ -22,6 +35,8 @@ class ProbeState(Tally):
     dumps_only_shards = False
     off_reason = ""
     """Turns the probe off while it would give a wrong answer in this process."""
+    met_compiled_code = False
+    calls = checked_calls = 0
 
     def __init__(self, probe: Probe, on_behalf_of: str | None = None) -> None:
         super().__init__()
@@ -40,26 +55,26 @@ class ProbeState(Tally):
         self.steps += self.seen
         self.seen = False
 
-    def why_off(self, identity: Identity, step: int) -> str:
-        """Why the probe needs no hook any more; empty while it may still fire."""
+    def why_off(self, identity: Identity, step: int) -> Sight | None:
+        """Why the probe needs no hook any more; None while it may still fire."""
         probe = self.probe
         if not (probe.enabled or self.woken):
-            return "disabled"
+            return Sight(State.OFF, "disabled")
         if self.off_reason:
-            return self.off_reason
+            return Sight(State.STOPPED, self.off_reason)
         if identity.rank not in probe.ranks:
-            return "not for this rank"
+            return Sight(State.OFF, "not for this rank")
         if probe.runs is not None and not probe.runs.matches(identity.run):
-            return "not for this run"
+            return Sight(State.OFF, "not for this run")
         if probe.steps.end_before(step):
-            return "its steps are over"
+            return Sight(State.STOPPED, "its steps are over")
         if probe.limit is not None and self.steps >= probe.limit:
-            return f"reached its limit of {probe.limit} steps"
+            return Sight(State.STOPPED, f"reached its limit of {probe.limit} steps")
         if probe.max_bytes is not None and self.bytes >= probe.max_bytes:
-            return "reached its max_bytes"
+            return Sight(State.STOPPED, "reached its max_bytes")
         if probe.expires_at is not None and time.time() >= probe.expires_at:
-            return "expired"
-        return ""
+            return Sight(State.STOPPED, "expired")
+        return None
 
     def may_be_on_somewhere(self, run: str, step: int, enabled_by_rules: Container[str]) -> bool:
         """The part of `why_off` that every process of a run answers alike, from the plan alone."""

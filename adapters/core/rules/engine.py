@@ -30,15 +30,19 @@ class RuleEngine:
     """One thread judges at a time. Another that finds it busy goes on, rather than wait."""
 
     def __init__(
-        self, guard: Guard, sites: Sites, recorder: Recorder, responses: Responses
+        self,
+        guard: Guard,
+        sites: Sites,
+        recorder: Recorder,
+        responses: Responses,
+        collectives: Callable[[], Sequence[object]],
     ) -> None:
+        """`collectives` returns this process's latest ones, which are stored with a stall."""
         self.states: tuple[RuleState, ...] = ()
         self.responses = responses
         self.training_thread = 0
         """The thread that began the last step; 0 before the first."""
-        self.on_step_end: Callable[[], None] = lambda: None
-        self.collectives: Callable[[], Sequence[object]] = tuple
-        """Returns this process's latest collectives, which are stored with a stall."""
+        self._collectives = collectives
         self._guard = guard
         self._sites = sites
         self._recorder = recorder
@@ -79,12 +83,8 @@ class RuleEngine:
         for state in self.states:
             state.fired_before_step = state.fired
 
-    def end_step(self) -> None:
-        """Judges the step at once if it is complete, so that a firing can act before the next."""
-        self.on_step_end()
-        self.judge_step()
-
     def judge_step(self) -> None:
+        """Ends the step, and judges it now if it is complete, so a firing acts before the next."""
         with self._take_turn(0) as ours:
             self._recorder.readings.ended = True
             if ours:
@@ -235,7 +235,7 @@ class RuleEngine:
         details = dict(finding.details)
         with self._guard:  # the firing is worth storing without them
             details["threads"] = all_stacks()
-            details["collectives"] = self.collectives()
+            details["collectives"] = self._collectives()
         return finding._replace(details=details)
 
     def _progress(self, state: RuleState) -> Progress:

@@ -60,13 +60,14 @@ class Responses:
         stopper: Stopper,
         reader: Worker,
         sites: Sites,
+        replay: Callable[[Suspect], None],
     ) -> None:
         self._sites = sites
         self._reader = reader
         self.stopper = stopper
         self.late_dumps: Probes = ()
         """Probes of one step each, for the tensors that could not be held."""
-        self.replay: Callable[[Suspect], None] = lambda suspect: None
+        self._replay = replay
         self._recorder = recorder
         self._resolver = resolver
         self._remote: set[tuple[str, int]] | None = None
@@ -122,7 +123,7 @@ class Responses:
             self.stopper.want(0, f"rule {rule.name}: {finding.message}", rule.stop_seconds)
         suspect = self.suspect(state, steps[-1], finding) if "replay" in rule.then else None
         if suspect is not None and not suspect.readings.is_replayed:
-            self.replay(suspect)
+            self._replay(suspect)
 
     def store(self, state: RuleState, finding: Finding, stamp: Stamp) -> None:
         rule = state.rule

@@ -8,6 +8,7 @@ from debug_agent.adapters.core.model.probes import ProbeState
 from debug_agent.adapters.core.rules.figures import OnFigure
 from debug_agent.adapters.native._kernel import Limits
 from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.sight import Sight, State
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.readings import READING, Columns, Slot
 from debug_agent.protos.summary import HealthyRange
@@ -28,9 +29,9 @@ class RuleState(ProbeState):
         self.fired_at: int | None = None
         self.fired_before_step = self.notices = 0
 
-    def why_off(self, identity: Identity, step: int) -> str:
+    def why_off(self, identity: Identity, step: int) -> Sight | None:
         if self.firings >= self.rule.limit:
-            return f"reached its limit of {self.rule.limit} firings"
+            return Sight(State.STOPPED, f"reached its limit of {self.rule.limit} firings")
         return super().why_off(identity, step)
 
     @property

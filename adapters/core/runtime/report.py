@@ -15,10 +15,12 @@ from debug_agent.adapters.core.rules.engine import RuleEngine
 from debug_agent.adapters.core.runtime.frameworks import Frameworks
 from debug_agent.adapters.core.runtime.steps import Steps
 from debug_agent.adapters.core.transport.rows import utf8
+from debug_agent.diagnosis.sight import Sight, State
 from debug_agent.protos import wire_pb2 as wire
 
 MAX_SITES_SEARCHED = 5000
 NO_REPLICAS = "there was no weight that DDP or DTensor is known to replicate"
+STAYS_OUTSIDE = "with a budget, it does not look inside compiled code"
 
 
 @dataclass(eq=False)
@@ -66,34 +68,47 @@ class Reporter:
         )
 
     def _probe(self, state: ProbeState, fired: int) -> wire.ProbeReport:
+        sight = self._sight(state)
         return wire.ProbeReport(
             name=state.probe.name,
             matched=len(state.matched),
             fired=fired,
             dropped=state.dropped,
-            note=utf8(self._note(state)),
+            state=sight.state,
+            note=utf8(sight.note),
+            calls=state.calls,
+            checked_calls=state.checked_calls,
         )
 
-    def _note(self, state: ProbeState) -> str:
+    def _sight(self, state: ProbeState) -> Sight:
+        rule = state.rule
         if off := state.why_off(self._resolver.identity, self._clock.current.step):
             return off
-        if state.skip_reason or state.fired:
-            return state.skip_reason or state.lacks
-        if (rule := state.rule) and rule.known_replicas:
-            alone = self._resolver.world_size <= 1
-            return "not for this run, which has one rank" if alone else NO_REPLICAS
+        if rule and rule.known_replicas and not state.fired:
+            if state.skip_reason:  # the framework itself keeps replicas equal
+                return Sight(State.OFF, state.skip_reason)
+            if self._resolver.world_size <= 1:
+                return Sight(State.OFF, "not for this run, which has one rank")
+            return Sight(State.IDLE, NO_REPLICAS)
+        if state.met_compiled_code and state.probe.tensors:
+            return Sight(State.COMPILED, state.skip_reason or STAYS_OUTSIDE)
+        if state.lacks and not state.skip_reason:
+            return Sight(State.IDLE, state.lacks)
+        if state.skip_reason or state.fired or state.checked_calls:
+            return Sight(State.WATCHING, state.skip_reason)
         if not state.probe.tensors:
             needs = rule and (f"note {rule.note!r}" if rule.note else rule.kind.needs)
-            return f"there was no {needs}" if needs else ""
+            return Sight(State.IDLE, f"there was no {needs}") if needs else Sight(State.WATCHING)
         # `inspect` and op sites appear as they run, so only a whole step shows that none matches.
         has_run = self._steps.has_ended_a_step or self.has_flushed_a_step
         if not state.matched and (
             state.had_its_step or (has_run and not state.probe.selector.chooses_ops)
         ):
-            return self._matched_nothing(state)
+            return Sight(State.UNMATCHED, self._matched_nothing(state))
         if not state.had_its_step:
-            return "waiting for its first step"
-        return f"its sites have not run, or have no {' or '.join(sorted(state.probe.tensors))}"
+            return Sight(State.IDLE, "waiting for its first step")
+        tensors = " or ".join(sorted(state.probe.tensors))
+        return Sight(State.IDLE, f"its sites have not run, or have no {tensors}")
 
     def _matched_nothing(self, state: ProbeState) -> str:
         """The search is slow, so it is repeated only when the sites have grown by a quarter."""

@@ -16,6 +16,7 @@ from debug_agent.adapters.core.record.tensors import TensorRecorder
 from debug_agent.adapters.core.rules.engine import RuleEngine
 from debug_agent.adapters.core.runtime.explain import Explainer
 from debug_agent.adapters.core.runtime.frameworks import Frameworks
+from debug_agent.adapters.core.runtime.life import Life
 
 NOT_IN_STEP = "off: the ranks were attached late, and their step numbers may not match"
 
@@ -44,6 +45,7 @@ class Steps:
     _rules: RuleEngine
     _explainer: Explainer
     _frameworks: Frameworks
+    _life: Life
     _connect: Callable[[], None]
 
     dormant: bool = True
@@ -164,7 +166,8 @@ class Steps:
                     self._rules.judge_step()
                 return
             self._frameworks.each(lambda adapter: adapter.end_step())
-            self._rules.end_step()
+            self._life.measure_memory()
+            self._rules.judge_step()
             self.after_end()
             self._tensors.measure_inputs = False
             self.identify()

@@ -51,8 +51,11 @@ class Runtime:
         self.reader = Worker("debug-agent reader", guard)
         """For jobs that wait for a device."""
         stopper = Stopper(lambda: self.link and self.link.flush(2))
-        responses = Responses(self.recorder, resolver, stopper, self.reader, self.sites)
-        self.rules = RuleEngine(guard, self.sites, self.recorder, responses)
+        responses = Responses(
+            self.recorder, resolver, stopper, self.reader, self.sites, self._replay
+        )
+        self.rules = RuleEngine(guard, self.sites, self.recorder, responses, imported.collectives)
+        self.life = Life(guard, self.clock, self.sites, self.rules)
         self.explainer = Explainer(self.schedule, self.recorder, self.rules)
         self.frameworks = Frameworks(lambda adapter: adapter(self), guard)
         shared = guard, self.clock, resolver, self.schedule, self.sites, self.recorder
@@ -62,19 +65,16 @@ class Runtime:
             self.rules,
             self.explainer,
             self.frameworks,
+            self.life,
             self._connect_or_warn,
         )
         self.notes = Notes(self.recorder, self.frameworks, self.steps, self.sites)
         self.steps.after_end = self.notes.end_step
-        responses.replay = self._replay
         self.reporter = Reporter(*shared, self.rules, self.frameworks, self.steps)
         self.address: Address | None = None
         """The agent's address, if it overrides the one in the environment."""
         self.link: Link | None = None
-        self.life = Life(guard, self.clock, self.sites, self.rules)
         self.life.watch_exits(self.frameworks.patches, self._flush_before_immediate_exit)
-        self.rules.on_step_end = self.life.measure_memory
-        self.rules.collectives = imported.collectives
         self.recorder.outbox.room.limit = self.schedule.plan.queue_row_bytes
         self.recorder.on_complete = self.rules.settle
 
