@@ -31,7 +31,7 @@ from debug_agent.adapters.core.base.worker import Worker
 from debug_agent.adapters.core.model.audits import Audits
 from debug_agent.adapters.core.model.clock import StepRef
 from debug_agent.adapters.core.model.identity import Placement
-from debug_agent.adapters.core.model.plan import ListingOptions, Probe, Rule, Selector
+from debug_agent.adapters.core.model.plan import ListingOptions, Probe, Rule
 from debug_agent.adapters.core.model.probes import Probes, ProbeState, explain_skip
 from debug_agent.adapters.core.model.requests import TENSOR_ACTIONS, SiteRequest, TensorRequest
 from debug_agent.adapters.core.model.sites import ROOT, Site, Sites
@@ -57,6 +57,7 @@ from debug_agent.adapters.core.session import session
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL
 from debug_agent.adapters.native import DTYPES, summarize, summarize_array
 from debug_agent.adapters.native._kernel import HostReader, increment
+from debug_agent.protos.selectors import Selector
 
 __all__ = [
     "DTYPES",

@@ -1,5 +1,3 @@
-import time
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,11 +6,11 @@ import typer
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import AsJson, Atol, Ranks, Rtol, Steps, StoreUrl, repeatable
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
+from debug_agent.agent.cli.progress import progress
 
 if TYPE_CHECKING:
     from debug_agent.agent.analysis.diff import Comparison, Difference, TokenDifference
 
-PROGRESS_SECONDS = 5.0
 MOST_SITES_LISTED = 40
 
 
@@ -90,17 +88,18 @@ def diff(
     theirs = ours if store_b is None else find_store(store_b)
     a = analysis.Side(ours, ours.find_run(run_a), rank_a, step_a, attempt_a)
     b = analysis.Side(theirs, theirs.find_run(run_b or run_a), rank_b, step_b, attempt_b)
-    result = analysis.diff(
-        a,
-        b,
-        analysis.DiffFilter(match or (), exclude or (), tensor or (), steps, ranks),
-        tolerances,
-        renamings=renamings or (),
-        any_layout=any_layout,
-        with_padding=with_padding,
-        context=context,
-        progress=_throttled_progress(),
-    )
+    with progress("comparing") as update:
+        result = analysis.diff(
+            a,
+            b,
+            analysis.DiffFilter(match or (), exclude or (), tensor or (), steps, ranks),
+            tolerances,
+            renamings=renamings or (),
+            any_layout=any_layout,
+            with_padding=with_padding,
+            context=context,
+            progress=update,
+        )
     if as_json:
         print_json(_as_json(result, all_keys))
         started = (f"started differently: {each}" for each in result.started)
@@ -109,18 +108,6 @@ def diff(
     else:
         _print(result, str(a), str(b))
     raise typer.Exit(1 if result.first or result.token else 0)
-
-
-def _throttled_progress() -> Callable[[str], None]:
-    last = time.monotonic()
-
-    def report(text: str) -> None:
-        nonlocal last
-        if time.monotonic() - last > PROGRESS_SECONDS:
-            last = time.monotonic()
-            complain(text)
-
-    return report
 
 
 def _as_json(result: "Difference", all_keys: bool) -> dict[str, object]:

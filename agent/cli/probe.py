@@ -70,6 +70,9 @@ def add(
     ranks: Ranks = None,
     steps: Steps = None,
     every: Annotated[int | None, _single_option("N", "Only the steps divisible by N.")] = None,
+    budget: Annotated[
+        str | None, _single_option("SHARE", "Watch as much as fits in this share of the time: 1%.")
+    ] = None,
     runs: Annotated[Several, repeatable("--runs", "GLOB", "Only in these runs.")] = None,
     limit: Annotated[int | None, _single_option("N", "Stop after N steps with a record.")] = None,
     expires: Annotated[
@@ -104,7 +107,8 @@ def add(
     patterns = {"match": match, "exclude": exclude, "type": types, "op": op, "source": source}
     keys: dict[str, Any] = {key: _one_or_list(given) for key, given in patterns.items()}
     keys |= {"actions": _words(actions), "tensors": _words(tensors), "ranks": ranks, "steps": steps}
-    keys |= {"every": every, "runs": _one_or_list(runs), "enabled": False if disabled else None}
+    keys |= {"every": every, "budget": budget}
+    keys |= {"runs": _one_or_list(runs), "enabled": False if disabled else None}
     keys |= {"limit": limit, "expires": expires, "max_bytes": max_bytes, "callback": callback}
 
     def edit(text: str, probes: dict[str, Any]) -> str:

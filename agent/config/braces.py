@@ -1,10 +1,9 @@
-"""The braces of a glob: `{a,b}` and `{0..3}`. A pattern's size is known before it is expanded."""
+"""The braces of a glob: `{a,b}` and `{0..3}`. bracex expands them, within our limits."""
 
-import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Sequence
+
+import bracex
 
 from debug_agent.protos.tables import MAX_NAME_CHARS
 
@@ -12,10 +11,9 @@ MAX_EXPANSIONS = 4096
 MAX_EXPANDED_CHARS = 128 << 10
 MAX_NESTING = 8
 
-_NUMBERS = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
+_NUMBERS = re.compile(r"([0-9]{1,18})\.\.([0-9]{1,18})")
+_TOKENS = re.compile(r"\\.?|, *|.", re.DOTALL)
 _CHARACTER = re.compile(r"\\.?|.", re.DOTALL)
-_TEXT = re.compile(r"(?:\\.?|[^\\{}])+", re.DOTALL)
-_TEXT_IN_BRACES = re.compile(r"(?:\\.?|[^\\{},])+", re.DOTALL)
 _TOO_MANY = f"its braces give more than {MAX_EXPANSIONS} names, or too long ones; use * instead"
 
 Glob = tuple[str, ...]
@@ -26,104 +24,59 @@ class TooLarge(ValueError):
     """A pattern is past one of the limits."""
 
 
-@dataclass(frozen=True)
-class Expansion:
-    """The globs that a pattern with braces expands to. They are generated only on iteration."""
-
-    count: int
-    characters: int
-    """The total length of all the globs."""
-    shortest: Glob
-    expand: Callable[[], Iterable[Glob]]
-
-    def __iter__(self) -> Iterator[Glob]:
-        return iter(self.expand())
-
-
-def parse(patterns: Sequence[str]) -> list[Expansion]:
-    """Raises ValueError for a bad pattern. No braces are expanded, so this is fast."""
-    parsed, count, characters = [], 0, 0
-    for pattern in patterns:
-        if not 0 < len(pattern) <= MAX_NAME_CHARS:
-            kind = TooLarge if pattern else ValueError
-            raise kind(f"a pattern must have 1 to {MAX_NAME_CHARS} characters")
-        parsed.append(names := _sequence(pattern, 0, 0)[0])
-        count, characters = count + names.count, characters + names.characters
-        _check_size(count, characters)
-    return parsed
+def names(patterns: Sequence[str]) -> list[str]:
+    """The patterns without braces. Raises ValueError for a bad one before any is expanded."""
+    found: list[str] = []
+    characters = 0
+    for pattern in [_as_in_bash(pattern) for pattern in patterns]:
+        try:  # bracex would drop an empty name, so each gets a first character for a moment
+            made = bracex.expand(f"_{pattern}", keep_escapes=True, limit=MAX_EXPANSIONS)
+        except bracex.ExpansionLimitException:
+            raise TooLarge(_TOO_MANY) from None
+        found += (name[1:] for name in made)
+        characters += sum(map(len, made)) - len(made)
+        if len(found) > MAX_EXPANSIONS or characters > MAX_EXPANDED_CHARS:
+            raise TooLarge(_TOO_MANY)
+    return found
 
 
 def expand(patterns: Sequence[str]) -> list[Glob]:
-    return [glob for names in parse(patterns) for glob in names]
+    return [split(name) for name in names(patterns)]
 
 
-def _check_size(count: int, characters: int) -> None:
-    if count > MAX_EXPANSIONS or characters > MAX_EXPANDED_CHARS:
-        raise TooLarge(_TOO_MANY)
+def split(name: str) -> Glob:
+    return tuple(_CHARACTER.findall(name))
 
 
-def _sequence(text: str, at: int, depth: int) -> tuple[Expansion, int]:
-    """Reads up to the end of the text or, inside braces, of one alternative."""
-    parts: list[Expansion] = []
-    count, characters = 1, 0
-    while at < len(text) and not (depth and text[at] in ",}"):
-        if plain := (_TEXT_IN_BRACES if depth else _TEXT).match(text, at):
-            part, at = _literal(plain[0]), plain.end()
-        elif text[at] == "{":
-            part, at = _braces(text, at, depth + 1)
+def _as_in_bash(pattern: str) -> str:
+    """Refuses the stray braces that Bash takes as text, and rewrites what Bash reads otherwise:
+    here `{a}` is `a`, `{a, b}` has no space in it, and `$` is a plain character."""
+    if not 0 < len(pattern) <= MAX_NAME_CHARS:
+        kind = TooLarge if pattern else ValueError
+        raise kind(f"a pattern must have 1 to {MAX_NAME_CHARS} characters")
+    groups: list[list[str]] = [[]]
+    for token in _TOKENS.findall(pattern):
+        if token == "{":
+            groups.append([])
+            if len(groups) > MAX_NESTING + 1:
+                raise TooLarge(f"braces can nest at most {MAX_NESTING} deep")
+        elif token == "}":
+            if len(groups) == 1:
+                raise ValueError(
+                    f"{pattern!r} has a }} with no {{; write \\}} for the character itself"
+                )
+            inner = _group(groups.pop())
+            groups[-1].append(inner)
         else:
-            raise ValueError(f"{text!r} has a }} with no {{; write \\}} for the character itself")
-        characters = characters * part.count + count * part.characters
-        count *= part.count
-        _check_size(count, characters)
-        parts.append(part)
-    if len(parts) <= 1:
-        return parts[0] if parts else _literal(""), at
-    shortest = _joined(part.shortest for part in parts)
-    return Expansion(
-        count, characters, shortest, lambda: map(_joined, itertools.product(*parts))
-    ), at
+            groups[-1].append("\\$" if token == "$" else token)
+    if len(groups) > 1:
+        raise ValueError(f"{pattern!r} has a {{ that is never closed; add a }}")
+    return "".join(groups[0])
 
 
-def _braces(text: str, at: int, depth: int) -> tuple[Expansion, int]:
-    if depth > MAX_NESTING:
-        raise TooLarge(f"braces can nest at most {MAX_NESTING} deep")
-    if numbers := _NUMBERS.match(text, at):
-        first, last = int(numbers[1]), int(numbers[2])
-        if first > last:
-            raise ValueError(f"{numbers[0]} runs backwards; write {{{last}..{first}}}")
-        width = len(numbers[1]) if numbers[1].startswith("0") else 0
-        return _numbers(first, last, width), numbers.end()
-    options: list[Expansion] = []
-    while at < len(text) and text[at] != "}":
-        at += 1
-        while text[at - 1 : at + 1] in (", ", "  "):  # "{a, b}"
-            at += 1
-        option, at = _sequence(text, at, depth)
-        options.append(option)
-    if at >= len(text):
-        raise ValueError(f"{text!r} has a {{ that is never closed; add a }}")
-    count, characters = sum(o.count for o in options), sum(o.characters for o in options)
-    shortest = min((option.shortest for option in options), key=len)
-    return Expansion(count, characters, shortest, lambda: itertools.chain(*options)), at + 1
-
-
-@lru_cache(maxsize=256)
-def _literal(text: str) -> Expansion:
-    glob = tuple(_CHARACTER.findall(text))
-    return Expansion(1, len(glob), glob, lambda: [glob])
-
-
-def _numbers(first: int, last: int, width: int) -> Expansion:
-    def written(number: int) -> Glob:
-        return tuple(f"{number:0{width}}")
-
-    count, shortest = last - first + 1, written(first)
-    # Each number has one more digit for each further power of ten that it reaches.
-    longer = sum(last - 10**power + 1 for power in range(len(shortest), len(str(last))))
-    characters = count * len(shortest) + longer
-    return Expansion(count, characters, shortest, lambda: map(written, range(first, last + 1)))
-
-
-def _joined(globs: Iterable[Glob]) -> Glob:
-    return tuple(itertools.chain.from_iterable(globs))
+def _group(tokens: list[str]) -> str:
+    tokens = ["," if token.rstrip(" ") == "," else token for token in tokens]
+    numbers = _NUMBERS.fullmatch(text := "".join(tokens))
+    if numbers and int(numbers[1]) > int(numbers[2]):
+        raise ValueError(f"{{{text}}} runs backwards; write {{{numbers[2]}..{numbers[1]}}}")
+    return f"{{{text}}}" if numbers or "," in tokens else text

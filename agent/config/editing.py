@@ -1,35 +1,34 @@
 """Adds and removes a probe in a config's text, leaving every other line as it is."""
 
-import json
 import re
 import tomllib
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from debug_agent.agent.config.lines import keys_of, statements
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import InlineTable, Table
+
 from debug_agent.agent.errors import ConfigError
 
 Keys = Mapping[str, str | int | Sequence[str]]
 
-_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
-
 
 def with_probe(text: str, name: str, keys: Keys | None) -> str:
     """Returns `text` with the probe set to `keys`, or removed if `keys` is None. `text` must be
-    valid TOML; its line endings are kept."""
-    lines = _LINES.findall(text)
-    wanted = _parse_toml(text)
+    valid TOML; its kind of line ending is kept."""
+    end = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else "\n"
+    wanted = tomllib.loads(text := unix(text))
     probes = wanted.setdefault("probe", {})
     probes.pop(name, None)
     if keys is not None:
         probes[name] = dict(keys)
-    end = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else "\n"
-    for edit in (_by_lines, _inside_a_line):
-        with suppress(tomllib.TOMLDecodeError):
-            edited = edit(lines, end, name, keys)
-            if {"probe": {}} | (meaning := _parse_toml(edited)) == wanted:
-                return edited if meaning else f"{edited}{end * bool(edited.strip())}[store]{end}"
+    with suppress(tomllib.TOMLDecodeError, TOMLKitError):
+        edited = _edit(text, name, keys)
+        if {"probe": {}} | (meaning := tomllib.loads(edited)) == wanted:
+            return (edited if meaning else _with_section(edited, "[store]\n")).replace("\n", end)
     raise ConfigError(f"cannot edit probe {name!r} as it is written; use [probe.NAME] sections")
 
 
@@ -37,58 +36,24 @@ def unix(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse_toml(text: str) -> dict[str, Any]:
-    return tomllib.loads(unix(text))
-
-
-def _by_lines(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
-    """Edits whole lines. A comment on its own line stays, as it may describe the next section."""
-    own: set[int] = set()
-    table: tuple[str, ...] = ()
-    header = None
-    for line, statement in statements(unix("".join(lines))):
-        if not (paths := list(keys_of(tomllib.loads(statement)))):
-            continue
-        if is_header := statement.lstrip().startswith("["):
-            table = paths[-1]
-        if (table if is_header else table + paths[-1])[:2] == ("probe", name):
-            own.update(range(line - 1, line - 1 + statement.count("\n")))
-            header = line - 1 if is_header else header
-    kept = ["" if number in own else line for number, line in enumerate(lines)]
-    if keys is None:
-        following = lines[max(own, default=0) + 1 :][:1]
-        if header and not lines[header - 1].strip() and not "".join(following).strip():
-            kept[header - 1] = ""  # the blank line that set the section apart
-        return "".join(kept)
-    section = "".join(f"{line}{end}" for line in (f"[probe.{_key(name)}]", *_pairs(keys)))
-    if header is not None:
-        kept[header] = section
-        return "".join(kept)
-    text = "".join(kept)
-    return (text if text.endswith(("\r", "\n")) else text + end) + end + section
-
-
-def _inside_a_line(lines: list[str], end: str, name: str, keys: Keys | None) -> str:
-    """Edits an inline table, `probe = { ... }`, which TOML forbids a later section to extend."""
-    import tomlkit
-
-    document = tomlkit.parse(unix("".join(lines)))
-    probes: Any = document["probe"]
+def _edit(text: str, name: str, keys: Keys | None) -> str:
+    document = tomlkit.parse(text)
+    probes: Any = document.get("probe", {})
+    section = "" if keys is None else tomlkit.dumps({"probe": {name: keys}})
+    if isinstance(old := probes.get(name), Table) and not old.is_super_table():
+        # Comments at the table's end may describe the next one, so only its keys and header go.
+        for key in list(old):
+            del old[key]
+        old.comment(mark := uuid.uuid4().hex)
+        before, after = re.split(rf"(?m)^.*{mark}\n?", document.as_string())
+        if not section and before.endswith("\n\n") and after[:1] in ("", "\n"):
+            before = before[:-1]  # the blank line that set the section apart
+        return before + section + after
     probes.pop(name, None)
-    if keys is not None:
-        probes[name] = tomlkit.value(f"{{ {', '.join(_pairs(keys))} }}")
-    return document.as_string().replace("\n", end)
+    if keys is not None and isinstance(probes, InlineTable):  # no later section may extend it
+        probes[name], section = keys, ""
+    return _with_section(document.as_string(), section) if section else document.as_string()
 
 
-def _pairs(keys: Keys) -> list[str]:
-    return [f"{key} = {_value(value)}" for key, value in keys.items()]
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name)
-
-
-def _value(value: object) -> str:
-    """Formats a TOML value. JSON's strings, integers, booleans and lists are valid TOML, except
-    that DEL must be escaped."""
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _with_section(text: str, section: str) -> str:
+    return text.removesuffix("\n") + "\n\n" + section if text.strip() else section

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from debug_agent.agent.config import braces
 from debug_agent.agent.config.braces import Glob
+from debug_agent.protos.selectors import Pattern
 
 
 def site_regex(patterns: Sequence[str]) -> str:
@@ -57,12 +58,11 @@ def select(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def regex_size(patterns: Sequence[str], *, sites: bool) -> int:
-    """Estimates the length of `site_regex` or `flat_regex`, without expanding any braces."""
-    size = 0
-    for names in braces.parse(patterns):
-        sample = _dotted(names.shortest) if sites else _segment(names.shortest, ".")
-        size += names.characters + names.count * (len(f"{sample}|") - len(names.shortest))
-    return size
+    """Estimates the length of `site_regex` or `flat_regex`, in a small part of their time."""
+    names = braces.names(patterns)
+    shortest = braces.split(min(names, key=len, default=""))
+    sample = _dotted(shortest) if sites else _segment(shortest, ".")
+    return sum(map(len, names)) + len(names) * (len(f"{sample}|") - len(shortest))
 
 
 def _either(regexes: Iterable[str]) -> str:
@@ -108,8 +108,7 @@ def _op_and_ordinal(glob: Glob) -> list[str]:
 
 
 def _matcher(regexes: Iterable[str]) -> Callable[[str], bool]:
-    matches = re.compile(_either(regexes), re.DOTALL).fullmatch
-    return lambda name: matches(f"{name}.") is not None
+    return Pattern(re.compile(_either(regexes), re.DOTALL)).matches
 
 
 def family(name: str) -> str:

@@ -17,6 +17,7 @@ _SELECTION = {
     "ranks": 'Such as "0,2-3".',
     "steps": 'Inclusive, such as "100-200" or "100-".',
     "every": "Only the steps divisible by this.",
+    "budget": 'Watch as much as fits in this share of the time, such as "1%".',
     "runs": 'Run names, such as "exp-*", for jobs that share a node.',
     "enabled": "False keeps the section, but switches it off.",
     "tensors": "Which of a site's tensors to look at.",

@@ -1,6 +1,5 @@
 """Rejects an oversized config early, before parsing or expanding it becomes expensive."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from debug_agent.agent.config import globs
 from debug_agent.agent.config.braces import TooLarge
 from debug_agent.agent.config.fields import strings
-from debug_agent.agent.config.lines import Key, KeyLines
+from debug_agent.agent.config.lines import TOKENS, Key, KeyLines
 from debug_agent.agent.config.schema import MAX_PROBES
 from debug_agent.agent.errors import ConfigError
 from debug_agent.protos.tables import MAX_MESSAGE_BYTES
@@ -20,22 +19,12 @@ TOO_MANY_NAMES = "its braces give too many names; use * instead"
 
 _SITE_PATTERNS = ("match", "exclude", "arm")
 _FLAT_PATTERNS = ("type", "op", "runs")
-# Unclosed strings match too, so that no text is scanned twice. tomllib reports them later.
-_TOKENS = re.compile(
-    r'"""(?:\\.|[^\\"]|"(?!""))*+"{0,5}'
-    r"|'''(?:[^']|'(?!''))*+'{0,5}"
-    r'|"(?:\\.|[^"\\\n])*+"?'
-    r"|'[^'\n]*+'?"
-    r"|#[^\n]*"
-    r"|[][{}.,=\n]",
-    re.DOTALL,
-)
 
 
 def check_text(path: Path | str, text: str) -> None:
     """Rejects deep nesting, since tomllib's time and memory are quadratic in a key's depth."""
     dots, brackets, before = 0, 0, ""
-    for token in _TOKENS.finditer(text):
+    for token in TOKENS.finditer(text):
         if (mark := token[0]) == ".":
             # Dots after "=" are part of a value. If it lacks quotes, tomllib's message is better.
             dots += before != "="

@@ -4,15 +4,17 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 
-_TOKENS = re.compile(
-    r'"""(?:\\.|[^\\])*?"{3,5}'
-    r"|'''.*?'{3,5}"
-    r'|"(?:\\.|[^"\\])*"'
-    r"|'[^']*'"
+# Unclosed strings match too, so that no text is scanned twice. tomllib reports them later.
+TOKENS = re.compile(
+    r'"""(?:\\.|[^\\"]|"(?!""))*+"{0,5}'
+    r"|'''(?:[^']|'(?!''))*+'{0,5}"
+    r'|"(?:\\.|[^"\\\n])*+"?'
+    r"|'[^'\n]*+'?"
     r"|#[^\n]*"
-    r"|[][{}\n]",
+    r"|[][{}.,=\n]",
     re.DOTALL,
 )
+"""TOML's strings, comments and punctuation."""
 
 Key = tuple[str, ...]
 
@@ -23,10 +25,10 @@ class KeyLines:
     def __init__(self, text: str) -> None:
         self._lines: dict[Key, int] = {}
         table: Key = ()
-        for line, statement in statements(text):
+        for line, statement in _statements(text):
             if statement.lstrip()[:1] in ("", "#"):
                 continue
-            keys = list(keys_of(tomllib.loads(statement)))
+            keys = list(_keys_of(tomllib.loads(statement)))
             is_header = statement.lstrip().startswith("[")
             for key in keys:
                 self._lines.setdefault(key if is_header else table + key, line)
@@ -39,11 +41,11 @@ class KeyLines:
         return next((self._lines[key] for key in around if key in self._lines), 1)
 
 
-def statements(text: str) -> Iterator[tuple[int, str]]:
+def _statements(text: str) -> Iterator[tuple[int, str]]:
     text += "\n"
     start = depth = 0
     line = 1
-    for token in _TOKENS.finditer(text):
+    for token in TOKENS.finditer(text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
         if token[0] == "\n" and not depth:
             statement = text[start : token.end()]
@@ -51,8 +53,8 @@ def statements(text: str) -> Iterator[tuple[int, str]]:
             start, line = token.end(), line + statement.count("\n")
 
 
-def keys_of(value: object, above: Key = ()) -> Iterator[Key]:
+def _keys_of(value: object, above: Key = ()) -> Iterator[Key]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield (*above, name)
-            yield from keys_of(inner, (*above, name))
+            yield from _keys_of(inner, (*above, name))

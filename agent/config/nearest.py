@@ -33,7 +33,7 @@ def nearest(pattern: str, names: Iterable[str]) -> list[str]:
 
 
 def _repaired(pattern: str, names: Sequence[str]) -> list[str]:
-    if len(pattern) > MAX_PATTERN_CHARS or braces.parse([pattern])[0].count > MAX_EXPANSIONS:
+    if len(pattern) > MAX_PATTERN_CHARS or len(braces.names([pattern])) > MAX_EXPANSIONS:
         return []
     sites, colon, op = pattern.partition(":")
     site_words = {word for name in names for word in name.partition(":")[0].split(".")}

@@ -43,21 +43,11 @@ def _ranges(spans: Iterable[Span]) -> list[wire.Range]:
     return [wire.Range(first=first, last=last) for first, last in spans]
 
 
-def _selector(selection: Selection) -> wire.Selector:
-    return wire.Selector(
-        match=globs.site_regex(selection.match),
-        exclude=globs.site_regex(selection.exclude),
-        type=globs.flat_regex(selection.type),
-        op=globs.op_regex(selection.op),
-        source=[wire.SourceLines(file=f, lines=_ranges([at])[0]) for f, at in selection.source],
-    )
-
-
 def _watching(name: str, selection: Selection, tensors: Iterable[str]) -> wire.Probe:
     files = (source.file for source in selection.source)
     return wire.Probe(
         name=name,
-        selector=_selector(selection),
+        selector=selection.encode(),
         patterns=[*selection.match, *selection.type, *selection.op, *files],
         tensors=tensors,
         ranks=_ranges(selection.ranks),

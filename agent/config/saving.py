@@ -1,7 +1,7 @@
 """Changes a config file so that a reader sees the old text or the new, and never a bad one."""
 
-import codecs
 import fcntl
+import json
 import os
 import shutil
 import tempfile
@@ -18,17 +18,6 @@ from debug_agent.agent.config.plan import Planner
 from debug_agent.agent.config.text import MAX_BYTES, read_text
 from debug_agent.agent.errors import ConfigError
 
-# An edit must keep the file's byte order. json.detect_encoding, which `read_text` uses, does not
-# report it, and Python's "utf-16" and "utf-32" codecs always write the machine's own.
-_MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    b"": "utf-8",
-}
-
 
 def rewrite(path: Path, edit: Callable[[str, dict[str, Any]], str]) -> Loaded:
     """Applies `edit(text, probes)` to the file. The old config may be invalid; the new must not."""
@@ -37,9 +26,9 @@ def rewrite(path: Path, edit: Callable[[str, dict[str, Any]], str]) -> Loaded:
         real = path.resolve()
         with _one_at_a_time(real.parent):
             before, text = real.read_bytes(), read_text(path)
-            mark, encoding = next(item for item in _MARKS.items() if before.startswith(item[0]))
-            edited = edit(before.removeprefix(mark).decode(encoding), _probes(path, text))
-            loaded = _validated(path, edited, data := mark + edited.encode(encoding))
+            encoding = json.detect_encoding(before)
+            edited = edit(before.decode(encoding), _probes(path, text))
+            loaded = _validated(path, edited, data := edited.encode(encoding))
             _replace(real, before, data)
     except OSError as error:
         raise ConfigError(

@@ -1,6 +1,6 @@
 """What probes and rules have in common."""
 
-import re
+from functools import lru_cache
 
 from pydantic import field_validator
 
@@ -15,6 +15,8 @@ from debug_agent.agent.config.fields import (
     Sources,
 )
 from debug_agent.agent.config.units import covers
+from debug_agent.protos import wire_pb2 as wire
+from debug_agent.protos.selectors import Pattern, Selector
 
 
 class Selection(Section):
@@ -39,10 +41,30 @@ class Selection(Section):
             raise ValueError("an empty list matches nothing; add a pattern, or remove the key")
         return patterns
 
-    def is_for_run(self, run: str) -> bool:
-        return not self.runs or bool(
-            re.fullmatch(globs.flat_regex(self.runs), f"{run}.", re.DOTALL)
+    def encode(self) -> wire.Selector:
+        return wire.Selector(
+            match=globs.site_regex(self.match),
+            exclude=globs.site_regex(self.exclude),
+            type=globs.flat_regex(self.type),
+            op=globs.op_regex(self.op),
+            source=[
+                wire.SourceLines(file=file, lines=wire.Range(**at._asdict()))
+                for file, at in self.source
+            ],
         )
+
+    @property
+    def selector(self) -> Selector:
+        """Matches sites just as the training processes do."""
+        return _selector(self)
+
+    def is_for_run(self, run: str) -> bool:
+        return (runs := Pattern.decode(globs.flat_regex(self.runs))) is None or runs.matches(run)
 
     def is_due(self, step: int) -> bool:
         return step % self.every == 0 and covers(self.steps, step)
+
+
+@lru_cache(maxsize=1024)
+def _selector(selection: Selection) -> Selector:
+    return Selector.decode(selection.encode())

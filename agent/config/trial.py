@@ -1,12 +1,10 @@
 """Matches a config's patterns against a run's listed sites, by the same rules as the adapters."""
 
 import difflib
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from debug_agent.agent.config import globs
 from debug_agent.agent.config.nearest import nearest
 from debug_agent.agent.config.schema import Config
 from debug_agent.agent.config.selection import Selection
@@ -45,16 +43,14 @@ def try_patterns(config: Config, known: Sequence[ListedSite]) -> list[MatchResul
 def try_selection(
     kind: str, name: str, selection: Selection, known: Sequence[ListedSite]
 ) -> MatchResult:
-    named = _matcher(globs.site_regex(selection.match))
-    excluded = _matcher(globs.site_regex(selection.exclude) or "(?!)")
-    typed = _matcher(globs.flat_regex(selection.type))
+    selector = selection.selector
     ops = {k: enclosing for k in known if (enclosing := _enclosing(k)) is not None}
     outer = [k for k in known if k not in ops]
-    sites = [k.site for k in outer if named(k.site) and not excluded(k.site) and typed(k.type)]
-    if sites and (selection.op or selection.source):
-        covered, is_op = set(sites), _matcher(globs.op_regex(selection.op))
+    sites = [k.site for k in outer if selector.covers(k.site, k.type)]
+    if sites and selector.chooses_ops:
+        covered = set(sites)
         inside = [op for op, enclosing in ops.items() if enclosing in covered]
-        sites = [op.site for op in inside if is_op(op.type) and _is_from(selection, op.source)]
+        sites = [op.site for op in inside if selector.covers_op(op.type, op.source)]
         if not sites and not inside:
             note = f"cannot tell: the run listed no op in the {len(covered)} sites around"
             return MatchResult(kind, name, [], False, note)
@@ -67,28 +63,11 @@ def try_selection(
     return MatchResult(kind, name, [], True, note)
 
 
-def _matcher(regex: str) -> Callable[[str], bool]:
-    """An empty expression is a condition that was not given."""
-    matches = re.compile(regex or ".*", re.DOTALL).fullmatch
-    return lambda name: matches(f"{name}.") is not None
-
-
 def _enclosing(known: ListedSite) -> str | None:
     """The site that contains this op site, or None if it is not an op. An op's type is its name."""
     rest, _, ordinal = known.site.rpartition("#")
     is_op = ordinal.isdecimal() and rest.endswith(f":{known.type}")
     return rest.removesuffix(f":{known.type}") if is_op else None
-
-
-def _is_from(selection: Selection, source: str) -> bool:
-    path, _, line = source.rpartition(":")
-    return not selection.source or any(
-        f"/{path}".endswith(f"/{file}")
-        and line.isdecimal()
-        and first <= int(line)
-        and (last is None or int(line) <= last)
-        for file, (first, last) in selection.source
-    )
 
 
 def _nearest(selection: Selection, known: Sequence[ListedSite]) -> str:

@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-import re
 import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from debug_agent.agent.config import globs, schema
+from debug_agent.agent.config import schema
 from debug_agent.agent.daemon.blocking import in_background
 from debug_agent.agent.daemon.decode import Rows
 from debug_agent.agent.daemon.peers import Origin
@@ -113,12 +112,8 @@ class MetricsExporter:
 
     def _find_labels(self, encoded: bytes) -> Labels | None:
         subject = wire.Subject.FromString(encoded)
-
-        def fits(patterns: tuple[str, ...]) -> bool:
-            return bool(re.fullmatch(globs.site_regex(patterns), f"{subject.site}.", re.DOTALL))
-
         for name, probe in self._probes.items():
-            if subject.tensor in probe.tensors and fits(probe.match) and not fits(probe.exclude):
+            if subject.tensor in probe.tensors and probe.selector.covers(subject.site, ""):
                 place = (subject.site, subject.tensor, subject.path, subject.phase)
                 return (name, *place, subject.shard.device)
         return None

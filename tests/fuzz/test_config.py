@@ -9,7 +9,7 @@ import tomlkit
 from hypothesis import given
 from hypothesis import strategies as st
 
-from debug_agent.adapters.core.model.plan import Pattern, Plan
+from debug_agent.adapters.core.model.plan import Plan
 from debug_agent.agent.config import globs, loader, schema, units
 from debug_agent.agent.config.plan import Planner
 from debug_agent.agent.config.redaction import public_text
@@ -18,6 +18,7 @@ from debug_agent.agent.errors import AgentError, ConfigError
 from debug_agent.diagnosis.kinds import KINDS
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.enums import ACTIONS, RESPONSES, STATISTICS, TENSORS
+from debug_agent.protos.selectors import Pattern
 from tests.fuzz import inputs
 from tests.fuzz.effort import examples, in_time
 from tests.harness import ROOT

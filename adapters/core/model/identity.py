@@ -3,10 +3,9 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
+from debug_agent.protos.processes import birth, proc_stat
 from debug_agent.protos.runs import (
     LAUNCH_VARIABLE,
     RANK_VARIABLES,
@@ -103,8 +102,4 @@ def _launcher_name(env: Mapping[str, str]) -> str | None:
 
 def _parent_process() -> str:
     """A unique name for the parent process, even if an earlier process had the same pid."""
-    parent = f"{socket.gethostname()} {os.getppid()}"
-    with suppress(OSError):
-        started = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()[19]
-        parent += f" {started} {Path('/proc/sys/kernel/random/boot_id').read_text()}"
-    return parent
+    return f"{socket.gethostname()} {os.getppid()} {birth(proc_stat(os.getppid()))}"

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from debug_agent.adapters.core.model.audits import Audits
 from debug_agent.adapters.core.model.identity import Identity
-from debug_agent.adapters.core.model.plan import Plan, Selector
+from debug_agent.adapters.core.model.plan import Plan
 from debug_agent.adapters.core.model.probes import Probes, ProbeState
 from debug_agent.adapters.core.model.requests import SiteRequest
 from debug_agent.adapters.core.model.slots import SiteSlots, Slots
 from debug_agent.diagnosis.nonfinite import origin
+from debug_agent.protos.selectors import Selector
 
 ROOT = origin.ROOT
 MAX_SITES = 200_000

@@ -10,7 +10,7 @@ from debug_agent.adapters.core.base.budget import Lease
 from debug_agent.adapters.core.base.guard import log
 from debug_agent.adapters.core.base.worker import Worker
 from debug_agent.adapters.core.model.identity import IdentityResolver
-from debug_agent.adapters.core.model.plan import Firing, Pattern, Plan, Ranges, Rule
+from debug_agent.adapters.core.model.plan import Firing, Plan, Rule
 from debug_agent.adapters.core.model.probes import Probes, ProbeState
 from debug_agent.adapters.core.model.sites import Site, Sites
 from debug_agent.adapters.core.model.slots import TensorKey
@@ -23,6 +23,7 @@ from debug_agent.adapters.core.rules.stop import Stopper
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL
 from debug_agent.diagnosis.finding import Finding
 from debug_agent.protos.readings import Slot
+from debug_agent.protos.selectors import Pattern, Ranges
 from debug_agent.protos.tables import ROW_BYTES
 
 NO_LATE_DUMP = (

@@ -1,6 +1,7 @@
 """Makes the parts of an attached process, connects them to the agent, and shuts them down."""
 
 import os
+import re
 from collections.abc import Mapping
 
 from debug_agent.adapters.core.base.guard import Guard, log
@@ -169,7 +170,7 @@ class Runtime:
         """Runs on the link's thread; the plan is applied between steps."""
         try:
             plan = Plan.decode(message)
-        except PlanError as error:
+        except (PlanError, re.error) as error:
             self.schedule.rejection = (message.hash, str(error))
             return
         self.rules.responses.apply_remote_firings(plan)

@@ -1,14 +1,8 @@
 """Whether enough was watched around a fault to be sure where it began."""
 
-import re
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-
 from debug_agent.agent.analysis.why.run import RunReader
-from debug_agent.agent.config import globs
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.schema import Probe
-from debug_agent.agent.config.selection import Selection
 from debug_agent.agent.config.units import covers
 from debug_agent.diagnosis.nonfinite import origin as faults
 
@@ -26,7 +20,7 @@ def doubts(
         if ":" not in name
         and name not in measured
         and (not fault.inputs_finite or faults.is_inside(name, fault.site))
-        and not any(_covers(selection, name, site["type"]) for selection in watching)
+        and not any(selection.selector.covers(name, site["type"]) for selection in watching)
     ]
     found = []
     if unwatched and ":" not in fault.site:
@@ -95,19 +89,3 @@ def _watched_step_before(
 def _measured_sites(run: RunReader, attempt: int, step: int, rank: int, tensor: str) -> set[str]:
     sql = "SELECT site FROM stats WHERE attempt = ? AND step = ? AND rank = ? AND tensor = ?"
     return {row["site"] for row in run.rows(sql, attempt, step, rank, tensor)}
-
-
-@lru_cache(maxsize=1024)
-def _compiled(regex: Callable[[Sequence[str]], str], patterns: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile(regex(patterns), re.DOTALL)
-
-
-def _covers(selection: Selection, name: str, type_name: str) -> bool:
-    def meets(regex: Callable[[Sequence[str]], str], patterns: tuple[str, ...], text: str) -> bool:
-        return bool(_compiled(regex, patterns).fullmatch(f"{text}."))
-
-    return (
-        (not selection.match or meets(globs.site_regex, selection.match, name))
-        and not (selection.exclude and meets(globs.site_regex, selection.exclude, name))
-        and (not selection.type or meets(globs.flat_regex, selection.type, type_name))
-    )

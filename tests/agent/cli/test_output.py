@@ -219,7 +219,7 @@ def test_progress_shows_on_a_terminal_and_is_erased(terminal, monkeypatch):
             update("rank 3\n")
             read("s] rank 3\\n")
         print("the end", file=stream, flush=True)
-    assert read("the end").rstrip().endswith("\x1b[Kthe end")
+    assert read("the end").rstrip().endswith("\x1b[2Kthe end")
 
 
 def test_completion_in_bash(recorded):

@@ -42,7 +42,7 @@ FILE = ("--config", "probes.toml")
         (b"", "utf-8", "\n"),
         (b"", "utf-8", "\r"),
         (codecs.BOM_UTF8, "utf-8", "\r\n"),
-        (codecs.BOM_UTF16_BE, "utf-16-be", "\r\n"),
+        (codecs.BOM_UTF16_LE, "utf-16-le", "\r\n"),
         (codecs.BOM_UTF32_LE, "utf-32-le", "\n"),
     ],
 )
@@ -98,7 +98,7 @@ def test_names_and_patterns_stay_text(name, pattern):
 
 def test_every_key_of_a_probe_has_a_flag(cli, agent):
     flags = """--match a --match b --exclude c --type T --op mm --source m.py:1-2 --actions call
-        --tensors grad --ranks 0 --steps 5- --every 2 --runs r --limit 3 --expires 1m
+        --tensors grad --ranks 0 --steps 5- --every 2 --budget 2% --runs r --limit 3 --expires 1m
         --max-bytes 1MB --callback f --disabled"""
     cli("probe", "add", "p", *flags.split(), *FILE)
     probe = load(agent.config).config.probe["p"]
@@ -246,3 +246,18 @@ def test_an_address_with_no_agent_never_leads_to_another_runs_config(agent, cli,
     cli("probe", "add", "lone", "--match", "b", "--wait", 0)
     assert list(load(agent.config).config.probe) == ["old", "named", "lone"]
     other.communicate("\n")
+
+
+def test_a_big_endian_file_means_the_same_after_an_edit(cli, agent):
+    agent.config.write_bytes(codecs.BOM_UTF16_BE + COMMENTED.encode("utf-16-be"))
+    cli("probe", "add", "new", "--match", "é", *FILE)
+    assert load(agent.config).text == COMMENTED + '\n[probe.new]\nmatch = "é"\n'
+
+
+def test_a_probe_between_other_sections_is_edited_in_place():
+    text = (
+        '[probe.a]\nmatch = "x"\n\n[store]\n\n[probe.b]  # mine\nmatch = "y"\n\n# Last.\n[step]\n'
+    )
+    old = '[probe.b]  # mine\nmatch = "y"\n'
+    assert with_probe(text, "b", {"every": 2}) == text.replace(old, "[probe.b]\nevery = 2\n")
+    assert with_probe(text, "b", None) == text.replace(f"\n{old}", "")

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from debug_agent.adapters.core.model.plan import Pattern
 from debug_agent.agent.config import globs
 from debug_agent.agent.config.nearest import nothing_matches
+from debug_agent.protos.selectors import Pattern
 
 
 def matches(pattern, name, regex=globs.site_regex):
@@ -23,6 +23,11 @@ def matches(pattern, name, regex=globs.site_regex):
         ("h.{0..2}.{attn, mlp}", ["h.0.attn", "h.2.mlp"], ["h.3.mlp", "h.10.mlp"]),
         ("l{08..10}", ["l08", "l10"], ["l8"]),
         ("{a.{b,c},d}", ["a.b", "a.c", "d"], ["a", "a.d"]),
+        ("h.{0}.{mlp}", ["h.0.mlp"], ["h.{0}.{mlp}"]),
+        ("h{,.{{0..1}}}", ["h", "h.1"], ["h.2"]),
+        ("{,a}", ["", "a"], ["b"]),
+        ("${a,b}, c", ["$a, c"], ["$a,c", "${a,b}, c"]),
+        (r"{a\,b,\{}", ["a,b", "{"], ["a", "b"]),
         (r"a\*(b)+[0]?", ["a*(b)+[0]?"], ["ax(b)+[0]?", "a*bb0"]),
     ],
 )

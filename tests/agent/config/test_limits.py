@@ -4,8 +4,6 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from debug_agent.agent.config import braces, globs, loader
 from debug_agent.agent.config.saving import rewrite
@@ -64,7 +62,7 @@ def test_dots_and_brackets_in_strings_and_comments_do_not_count(quote):
     ],
     ids=range(6),
 )
-def test_too_many_names_are_refused_before_they_are_made(monkeypatch, text, message):
+def test_too_many_names_are_refused_before_they_are_translated(monkeypatch, text, message):
     forbid(monkeypatch, braces, "expand")
     with pytest.raises(ConfigError, match=message):
         loader.parse(PATH, text)
@@ -75,20 +73,6 @@ def test_a_config_at_the_limits_loads():
     assert len(loader.parse(PATH, text).config.probe) == 256
 
 
-PIECES = ["a", ".", r"\{", "{a,bb}", "{8..11}", "{098..101}", "{0..120}", "{x,{1..3}y,}"]
-
-
-@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=3).map("".join))
-def test_a_patterns_size_is_known_without_expanding_it(pattern):
-    try:
-        (names,) = braces.parse([pattern])
-    except braces.TooLarge:
-        return
-    made = list(names)
-    assert (names.count, names.characters) == (len(made), sum(map(len, made)))
-    assert len(names.shortest) == min(map(len, made))
-
-
 @pytest.mark.parametrize("pattern", ["h.{0..4095}", "**.layers.{0..99}.{attn,mlp}.*"])
-def test_the_size_of_its_regular_expression_is_too(pattern):
+def test_the_size_of_a_regular_expression_is_known_before_it_is_made(pattern):
     assert globs.regex_size([pattern], sites=True) == len(globs.site_regex([pattern])) + 1
