@@ -1,5 +1,5 @@
 # The agent alone; the training image needs ml-debug-agent of the same version.
-#   docker build -f deploy/Dockerfile -t ml-debug-agent:0.1.0 .
+#   docker build -f deploy/Dockerfile -t ml-debug-agent:0.2.0 .
 #
 # Tested: never built. A test checks only that its command line is one that the agent accepts.
 

@@ -28,14 +28,14 @@ spec:
       initContainers:
         # The kubelet makes a hostPath directory for root alone.
         - name: own-the-spool
-          image: ml-debug-agent:0.1.0
+          image: ml-debug-agent:0.2.0
           command: [chown, "1000", /var/spool/debug-agent]
           securityContext: {runAsUser: 0}
           volumeMounts:
             - {name: spool, mountPath: /var/spool/debug-agent}
       containers:
         - name: debug-agent
-          image: ml-debug-agent:0.1.0
+          image: ml-debug-agent:0.2.0
           args: [start, --config, /etc/debug-agent/probes.toml]
           env:
             # A new pod on this node must find the old one's ledgers and spool.

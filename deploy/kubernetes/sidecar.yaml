@@ -16,7 +16,7 @@ spec:
       terminationGracePeriodSeconds: 60
       initContainers:
         - name: debug-agent
-          image: ml-debug-agent:0.1.0
+          image: ml-debug-agent:0.2.0
           restartPolicy: Always
           args: [start, --config, /etc/debug-agent/probes.toml]
           env:
