@@ -1,2 +1,2 @@
-"""What can go wrong in a run, with a folder for each trouble. The training process and the agent
-both load it, so that a rule and `debug-agent why` give the same answer. Start at `finding`."""
+"""What can go wrong in a run, with a folder for each trouble. Start at `finding`. A folder's
+`rule.py` runs in the training process, and its `search*.py` read the store for `why`."""

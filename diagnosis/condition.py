@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Evidence, Finding, Observation
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
 from debug_agent.protos.health import HEALTH_FIGURES
@@ -25,7 +25,7 @@ class Progress(NamedTuple):
     visits: int
     """How many tensors the rule's sites have had in the current step."""
     last: Slot | None
-    stack: Callable[[], str]
+    stack: Callable[[], Sequence[str]]
 
 
 class Condition:
@@ -33,6 +33,8 @@ class Condition:
 
     when: ClassVar[str]
     """Its name in the config."""
+    evidence: ClassVar[type[Evidence]] = Observation
+    """The type of its findings' evidence. Each field needs a default, for older stores."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """The config keys that this kind has beside the common ones, with their defaults."""
     note_defaults: ClassVar[Mapping[str, Any] | None] = None
@@ -85,14 +87,16 @@ class Condition:
         return None
 
     def foresee(self, columns: Columns) -> Finding | None:
-        """`after_step` for a step that is still running. It must learn nothing."""
+        """`after_step` for a step that is still running. It must not change the rule's state."""
         return None
 
     def after_note(self, step: int, key: str, values: Sequence[float]) -> Finding | None:
         """Given all that one step has noted under one key."""
         return None
 
-    def after_compilation(self, step: int, line: str, message: str, frames: str) -> Finding | None:
+    def after_compilation(
+        self, step: int, line: str, message: str, frames: Sequence[str]
+    ) -> Finding | None:
         return None
 
     def on_tick(self, progress: Progress) -> Finding | None:

@@ -1,17 +1,194 @@
-"""What a rule has found."""
+"""The one type for all that a rule or `why` finds, and the base of each trouble's evidence."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import datetime
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
+
+from debug_agent.diagnosis.wording import first_line, kind_name, short_stack
+from debug_agent.protos.health import HEALTH_FIGURES
 
 
-class Finding(NamedTuple):
-    """A condition is met. The engine decides whether the rule may fire."""
+class Doubt(NamedTuple):
+    """Why a finding is not sure. Each trouble has an enum of codes, whose values are templates."""
 
+    code: Enum
+    data: tuple[object, ...] = ()
+
+    def __str__(self) -> str:
+        return str(self.code.value).format(*self.data)
+
+
+class Dump(NamedTuple):
+    id: str
+    step: int
+    site: str
+    tensor: str
+    path: str
+    file: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evidence:
+    """What supports a finding, and how to put it into words. Each trouble has subclasses.
+
+    The fields become keys of `why --json`, and of the `details` of a rule's event. A field is left
+    out if it has `repr=False`, or if it is None and that is its default.
+    """
+
+    title: ClassVar[str] = ""
+    """What a headline calls the trouble, if not by the finding's `kind`."""
+    is_hint: ClassVar[bool] = False
+    """Whether its notice is listed after those about the training itself."""
+
+    @property
+    def subject(self) -> str | None:
+        """Of one rule's firings, `why` reports the first for each subject."""
+        return None
+
+    @property
+    def stands_alone(self) -> bool:
+        """False for one rank's report that the trouble's search has to compare with the others."""
+        return True
+
+    def details(self, when: str) -> dict[str, Any]:
+        """The column `details` of an event of a rule of that kind."""
+        return {"when": when, "kind": when, **plain(self)}
+
+    def explains(self, own: "Finding", other: "Finding") -> bool:
+        """Whether `other` is only an effect of this finding, and so is not reported."""
+        return False
+
+    def cause(self, found: "Finding") -> str:
+        """A fault's opening sentence."""
+        return f"At step {found.step} on rank {found.rank}, {first_line(found.message)}"
+
+    def notice(self, found: "Finding") -> str:
+        """A notice's only sentence."""
+        return f"{found.message[:1].upper()}{found.message[1:]} (step {found.step})"
+
+    def lines(self, found: "Finding") -> Iterator[str]:
+        """The sentences between a fault's headline and its stack."""
+        yield f"Rule {found.rule}: {found.message}." if found.rule else f"Seen: {found.message}."
+
+    def remedy(self, found: "Finding") -> str:
+        """What to try."""
+        return "look at the rule's row in the table events"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observation(Evidence):
+    """The evidence of a rule that has judged a tensor or a note."""
+
+    usual_remedy: ClassVar[str] = ""
+
+    note: str | None = None
+    stat: str | None = None
+    value: float | None = None
+    usual: float | None = None
+    seen_at: str | None = None
+    """With `tensor`, `path` and `call`: the tensor that shows it."""
+    tensor: str | None = None
+    path: str | None = None
+    call: int | None = None
+    dump: str | None = None
+    """For a rule with `dump`, when it is taken: "this step", "a later step" or "none"."""
+    sharded: bool | None = None
+    """Set if the agent has to make all ranks dump the tensor, at an agreed step."""
+    changes: Sequence[str] | None = None
+    """For a note: a sentence for each thing that `why` has compared with the steps before."""
+
+    def lines(self, found: "Finding") -> Iterator[str]:
+        yield from super().lines(found)
+        yield from self.changes or ()
+
+    def remedy(self, found: "Finding") -> str:
+        if self.stat in HEALTH_FIGURES:
+            return "see how it came about, and in which other layers, with `debug-agent health`"
+        return self.usual_remedy or super().remedy(found)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A rule gives what it knows. The rule's event, or a search of the store, adds the rest."""
+
+    kind: str
+    """A rule's `when`, or "nan", "inf", "crash", "killed", or the kind of a notice."""
     message: str
-    details: Mapping[str, object]
+    """What was seen, without a full stop."""
+    evidence: Evidence
     site: str | None = None
     row: int | None = None
-    """The reading that shows it, as a position in the `Columns`."""
-    frames: str | None = None
-    event: str = "rule"
-    """Another kind of event, such as "notice", is only stored: the rule does not fire."""
+    """In the training process: the reading that shows it, as a position in the `Columns`."""
+    is_fault: bool = True
+    """Otherwise it is a notice: it may be intended, fires no rule, and changes no exit code."""
+    doubts: tuple[Doubt, ...] = ()
+    phase: str | None = None
+    op: str | None = None
+    frames: Sequence[str] = ()
+    """Innermost first, each `file:line in name`."""
+    source: str | None = None
+    user_source: str | None = None
+    """The innermost line outside installed packages."""
+    rule: str | None = None
+    attempt: int = 0
+    rank: int = 0
+    step: int = 0
+    seq: int = 0
+    time: datetime | None = None
+    dumps: Sequence[Dump] = ()
+
+    @property
+    def cause(self) -> str:
+        sentence = self.evidence.cause if self.is_fault else self.evidence.notice
+        return sentence(self).rstrip(".") + "."
+
+    @property
+    def headline(self) -> str:
+        site = f", in {self.site}" if self.site else ""
+        phase = f" ({self.phase})" if self.site and self.phase else ""
+        title = self.evidence.title or kind_name(self.kind)
+        return f"{title} at step {self.step} on rank {self.rank}{site}{phase}"
+
+    def lines(self) -> Iterator[str]:
+        """All that `why` prints about a fault after its headline."""
+        if self.source and self.source != self.user_source:
+            yield f"Source: {self.source}"
+        yield from self.evidence.lines(self)
+        yield from short_stack(self.frames)
+        for dump in self.dumps[:6]:
+            late = "" if dump.step == self.step else f", taken later, at step {dump.step}"
+            what = " ".join(filter(None, (dump.site, dump.tensor, dump.path)))
+            yield f"Dump {dump.id} ({what}{late}): {dump.file}"
+        yield from (f"Not sure: {doubt}." for doubt in self.doubts)
+        yield f"Try: {self.evidence.remedy(self)}."
+
+    def details(self, when: str) -> dict[str, Any]:
+        """The evidence's `details`, with what else the table `events` has no column for."""
+        own = {key: value for key in ("kind", "phase", "source") if (value := getattr(self, key))}
+        return self.evidence.details(when) | own
+
+    def as_json(self) -> dict[str, Any]:
+        found = {key: getattr(self, key) for key in _JSON_KEYS}
+        if self.is_fault:
+            found |= {key: plain(getattr(self, key)) for key in _JSON_KEYS_OF_FAULTS}
+            found["sure"], found["doubts"] = not self.doubts, list(map(str, self.doubts))
+            found["dumps"], found["dump_files"] = [d.id for d in self.dumps], plain(self.dumps)
+        return found | dict(plain(self.evidence))
+
+
+_JSON_KEYS = ("kind", "cause", "user_source", "step", "rank", "attempt")
+_JSON_KEYS_OF_FAULTS = ("site", "phase", "op", "source", "frames", "rule", "message", "seq")
+
+
+def plain(value: Any) -> Any:
+    """`value` as JSON holds it, with an object for each record."""
+    if isinstance(value, Finding):
+        return value.as_json()
+    if is_dataclass(value):
+        pairs = ((field, getattr(value, field.name)) for field in fields(value) if field.repr)
+        return {f.name: plain(own) for f, own in pairs if own is not None or f.default is not None}
+    if hasattr(value, "_asdict"):
+        return {key: plain(own) for key, own in value._asdict().items()}
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value

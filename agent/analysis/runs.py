@@ -1,11 +1,14 @@
 """A store's runs at a glance, and what each run's probes and rules last reported."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from debug_agent.agent.analysis.why import endings
 from debug_agent.agent.analysis.why.attempts import latest
-from debug_agent.agent.analysis.why.run import Row, RunReader
+from debug_agent.agent.analysis.why.run import RunReader
 from debug_agent.agent.store.reader import Store
+
+Row = dict[str, Any]
+"""A line of a table that a command prints."""
 
 COLUMNS = ("run", "start", "steps", "ranks", "attempts", "state")
 
@@ -29,7 +32,7 @@ def list_runs(store: Store, names: list[str]) -> list[Row]:
     for name in names:
         row = extents.get(name) or {"run": name, "start": None, "steps": 0, "ranks": 0}
         run, attempts = RunReader(store, name), row.get("attempts", 1)
-        state = endings.state(latest(run) if attempts > 1 else run)
+        state = (latest(run) if attempts > 1 else run).state
         rows.append(row | {"attempts": attempts, "state": state})
     return rows
 
@@ -39,7 +42,7 @@ def last_counts(store: Store, run: str, live: Iterable[Row] = ()) -> dict[str, l
 
     `live` are the run's attached ranks, as `status` describes them.
     """
-    entries = {(c["kind"], c["name"], c["rank"]): c for c in latest(RunReader(store, run)).counts}
+    entries = {(c.kind, c.name, c.rank): c._asdict() for c in latest(RunReader(store, run)).counts}
     for rank in live:
         for kind in ("probe", "rule"):
             entries |= {(kind, entry["name"], rank["rank"]): entry for entry in rank[f"{kind}s"]}

@@ -16,6 +16,7 @@ from debug_agent.agent.daemon.peers import Origin
 from debug_agent.agent.daemon.server import serve
 from debug_agent.agent.daemon.service import Service
 from debug_agent.agent.daemon.stacks import Thread, read_threads
+from debug_agent.diagnosis.hang.evidence import Stall
 
 LOOKS = 8
 LOOK_SECONDS = 0.15
@@ -76,12 +77,12 @@ def _event(threads: list[Thread], seconds: float, config: str) -> dict[str, Any]
     holder = next((thread for thread in threads if thread.owns_gil), None)
     computing = (thread for thread in threads if _computes(thread.frames))
     blamed, now = holder or next(computing, None) or next(iter(threads), None), time.time_ns()
-    details = {
-        **{"when": "stall", "kind": "stall", "watched_seconds": seconds},
-        "advice": "read the stack for what the rank waits for",
-        "silent": holder is not None or not threads,
-        "threads": {thread.name: thread.frames for thread in threads},
-    }
+    stall = Stall(
+        silent=holder is not None or not threads,
+        threads={thread.name: thread.frames for thread in threads},
+        watched_seconds=seconds,
+    )
+    details = stall.details("stall")
     return {
         **{"step": 0, "seq": now, "time": now, "config": config},
         **{"kind": "rule", "cause": "attach", "count": 1, "details": json.dumps(details)},

@@ -50,7 +50,8 @@ def check(
 
 
 def _check_sites(loaded: "Loaded", url: str, run: str | None, as_json: bool) -> None:
-    from debug_agent.agent.config.trial import ListedSite, try_patterns
+    from debug_agent.agent.config.trial import try_patterns
+    from debug_agent.diagnosis.run import ListedSite
 
     store = find_store(url)
     run = store.find_run(run)

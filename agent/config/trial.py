@@ -3,19 +3,11 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from debug_agent.agent.config.nearest import nearest
 from debug_agent.agent.config.schema import Config
 from debug_agent.agent.config.selection import Selection
-
-
-class ListedSite(NamedTuple):
-    """A row of the table `sites`."""
-
-    site: str
-    type: str
-    source: str
+from debug_agent.diagnosis.run import ListedSite
 
 
 @dataclass(frozen=True)

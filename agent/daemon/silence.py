@@ -9,6 +9,7 @@ from debug_agent.agent.daemon.exits import is_visible
 from debug_agent.agent.daemon.ingest import Ingest
 from debug_agent.agent.daemon.peers import Peer, Peers
 from debug_agent.agent.daemon.stacks import read_threads
+from debug_agent.diagnosis.hang.evidence import Stall
 
 TICK_SECONDS = 0.5
 SLACK_SECONDS = 3.0
@@ -38,14 +39,13 @@ async def _report(peer: Peer, ingest: Ingest) -> None:
     if (report.identity.run, report.identity.rank) not in peer.attempts:
         return
     frames, threads = await _read_from_outside(peer)
+    details = Stall(silent=True, threads=threads).details("stall")
     event = {
         **{"step": report.step, "seq": now, "time": now, "config": report.plan},
         **{"kind": "rule", "cause": pulse.rule, "count": 1, "frames": "\n".join(frames)},
         "message": f"no Python thread has run for {pulse.after_seconds:g} s; "
         "native code holds the GIL, or the process is suspended",
-        "details": json.dumps(
-            {"when": "stall", "kind": "stall", "silent": True, "threads": threads}
-        ),
+        "details": json.dumps(details),
     }
     ingest.record(report.identity.run, peer.origin(report.identity.rank), event)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from debug_agent.agent.analysis.liveness import State, state_of
-from debug_agent.agent.analysis.why import endings, why
+from debug_agent.agent.analysis.why import why
 from debug_agent.agent.analysis.why.attempts import latest
 from debug_agent.agent.analysis.why.run import RunReader
 from debug_agent.agent.store import layout
@@ -70,7 +70,7 @@ class CachedRun:
     def verdict(self) -> Json:
         found = why(self.store, self.name)
         about = {"lines": found.lines(), "nothing_watched": found.nothing_watched}
-        return {"fault": found.as_json()["fault"], **about}
+        return {"fault": found.fault, **about}
 
     @property
     def state(self) -> State:
@@ -79,7 +79,7 @@ class CachedRun:
 
     @cached_property
     def _outcome(self) -> tuple[set[str], str]:
-        return endings.outcome(latest(RunReader(self.store, self.name)))
+        return latest(RunReader(self.store, self.name)).outcome
 
     def tensors(self, site: str | None = None) -> list[str]:
         """The kinds of tensor that have statistics, with outputs first."""

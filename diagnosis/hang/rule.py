@@ -4,10 +4,12 @@ from typing import Any, ClassVar
 
 from debug_agent.diagnosis.condition import Condition, Progress
 from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.hang.evidence import Stall
 
 
 class Kind(Condition):
     when = "stall"
+    evidence = Stall
     defaults: ClassVar[dict[str, Any]] = {"after": "5m"}
     context = frozenset({"input", "output", "grad"})
 
@@ -22,5 +24,5 @@ class Kind(Condition):
         site, tensor, _, phase, _ = progress.last or [None] * 5
         message = f"no progress for {self.rule.after_seconds:g} s"
         where = f"; last seen: the {tensor} of {site}" if site else ""
-        details = {"tensor": tensor, "phase": phase, "visits": progress.visits}
-        return Finding(message + where, details, site, frames=progress.stack())
+        evidence, frames = Stall(tensor=tensor, visits=progress.visits), progress.stack()
+        return Finding(self.when, message + where, evidence, site, phase=phase, frames=frames)

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from debug_agent.diagnosis.condition import Condition
+from debug_agent.diagnosis.loop.evidence import Mistake
 
 CHECKS = (
     *("unoptimized", "unused", "no_gradient", "no_update"),
@@ -12,6 +13,7 @@ CHECKS = (
 
 class Kind(Condition):
     when = "training_loop"
+    evidence = Mistake
     defaults: ClassVar[dict[str, Any]] = {"checks": list(CHECKS)}
     needs = "update by a PyTorch optimizer"
     cools_itself = True

@@ -16,7 +16,8 @@ class Replay(NamedTuple):
     part: Literal["model", "loss", "update"] = "model"
     """`loss` is any code outside the modules, and `update` what follows the backward pass."""
     site: str = ""
-    """The innermost site around the op."""
+    """The innermost site around the op. If the replay was not run: the block or layer that the
+    sentinel has narrowed the NaN down to, in `phase`."""
     iteration: int | None = None
     """In a loop over layers, which one."""
     frames: Sequence[str] = ()

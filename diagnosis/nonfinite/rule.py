@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from debug_agent.diagnosis.condition import Condition
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Finding, Observation
 from debug_agent.diagnosis.nonfinite import origin as faults
+from debug_agent.diagnosis.wording import kind_name
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
 from debug_agent.protos.summary import HealthyRange
@@ -19,8 +21,34 @@ if TYPE_CHECKING:
     from debug_agent.protos.readings import Columns, Slot
 
 
+CHECK_THE_BATCH = "check the batch, the loss, and the code that runs between the modules"
+SKIPPED = "skipped"
+"""The kind of finding, and of event, for gradients that overflowed and were discarded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sighting(Observation):
+    """One rank's report. Unless it is about a note other than the loss, `search` explains it."""
+
+    inputs_finite: bool | None = None
+    benign: Sequence[tuple[str, str, str]] | None = None
+    """The tensors that held inf in earlier, healthy steps, which the store has no rows for."""
+
+    @property
+    def stands_alone(self) -> bool:
+        return self.note not in (None, faults.LOSS)
+
+    def cause(self, found: Finding) -> str:
+        where = f"at step {found.step} on rank {found.rank}"
+        return f"The {self.note} became {kind_name(found.kind)} {where}"
+
+    def remedy(self, found: Finding) -> str:
+        return CHECK_THE_BATCH
+
+
 class Kind(Condition):
     when = "nonfinite"
+    evidence = Sighting
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output", "grad", "weight_grad", "weight", "buffer"]
     }
@@ -57,7 +85,7 @@ class Kind(Condition):
         self._benign.update(r.key for r in readings if r.bad and r.tensor == "buffer")
         if faults.has_bad_gradient(readings) and faults.SKIP_IS_REPORTED not in columns.notes:
             message = "a gradient was not finite, and the program discarded it"
-            return Finding(message, {}, event="skipped")
+            return Finding(SKIPPED, message, Sighting(), is_fault=False)
         return None
 
     def foresee(self, columns: Columns) -> Finding | None:
@@ -67,7 +95,7 @@ class Kind(Condition):
         for value in values:
             if not math.isfinite(value):
                 kind = "nan" if math.isnan(value) else "inf"
-                return Finding(f"the note {key} is {value}", {"kind": kind})
+                return Finding(kind, f"the note {key} is {value}", Sighting(note=key))
         return None
 
     def _judge(self, columns: Columns, readings: list[faults.Reading]) -> Finding | None:
@@ -77,12 +105,8 @@ class Kind(Condition):
             return None
         row = readings.index(fault.seen)
         message = f"{slots[row]} holds {fault.seen.nan} NaN and {fault.seen.inf} inf"
-        details = {
-            "kind": fault.kind,
-            "benign": sorted(self._benign)[:1000],
-            "inputs_finite": fault.inputs_finite,
-        }
-        return Finding(message, details, fault.site, row)
+        evidence = Sighting(inputs_finite=fault.inputs_finite, benign=sorted(self._benign)[:1000])
+        return Finding(fault.kind, message, evidence, fault.site, row)
 
 
 def _readings(columns: Columns) -> list[faults.Reading]:

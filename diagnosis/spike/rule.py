@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from debug_agent.diagnosis.condition import Condition
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Finding, Observation
 from debug_agent.diagnosis.spike.series import Series
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.arrays import np
@@ -22,8 +22,20 @@ if TYPE_CHECKING:
 MIN_HISTORY = 5
 
 
+class Jump(Observation):
+    usual_remedy = (
+        "check this step's batch and learning rate, and `debug-agent show --trend absmax`"
+    )
+
+    def remedy(self, found: Finding) -> str:
+        if self.note:
+            return "look at that step's batch, and at what changed before it"
+        return super().remedy(found)
+
+
 class Kind(Condition):
     when = "spike"
+    evidence = Jump
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output"],
         "stat": "absmax",
@@ -40,7 +52,7 @@ class Kind(Condition):
         """A row for each slot: its largest magnitude in each recent step, newest first."""
         self._rows: dict[int, int] = {}
         self._series: dict[str, Series] = {}
-        self._fired_at: dict[tuple[str, str], int] = {}
+        self._fired_at: dict[tuple[str, bool], int] = {}
 
     def after_step(self, columns: Columns) -> Finding | None:
         finding, values = None, columns.values(self.fields)
@@ -56,7 +68,7 @@ class Kind(Condition):
                 f"{stat} of {slot} is {value:.6g}, {abs(value) / np.median(history):.3g} times "
                 f"its median over {len(history)} steps"
             )
-            finding = Finding(message, {"stat": stat, "value": value}, slot.site, row)
+            finding = Finding(self.when, message, Jump(stat=stat, value=value), slot.site, row)
         if (known := ~np.isnan(values)).any():
             self._learn(columns.rows["slot"][known], np.abs(values[known]))
         return finding
@@ -67,20 +79,20 @@ class Kind(Condition):
         series = self._series.setdefault(key, Series(self.rule.factor, self.rule.window))
         if (spike := series.add(value := max(values))) is None:
             return None
-        event = "rule" if spike.is_serious else "notice"
-        if not self._is_new(step, key, event):
+        if not self._is_new(step, key, spike.is_serious):
             return None
         message = (
             f"the {key} rose to {value:.4g}, from about {spike.usual:.4g} "
             f"with a spread of {spike.spread:.2g}"
         )
-        return Finding(message, {"value": value, "usual": spike.usual}, event=event)
+        evidence = Jump(note=key, value=value, usual=spike.usual)
+        return Finding(self.when, message, evidence, is_fault=spike.is_serious)
 
-    def _is_new(self, step: int, subject: str, event: str = "rule") -> bool:
+    def _is_new(self, step: int, subject: str, is_fault: bool = True) -> bool:
         """If so, the subject's cooldown starts."""
-        if 0 <= step - self._fired_at.get((subject, event), step + 1) <= self.rule.cooldown:
+        if 0 <= step - self._fired_at.get((subject, is_fault), step + 1) <= self.rule.cooldown:
             return False
-        self._fired_at[subject, event] = step
+        self._fired_at[subject, is_fault] = step
         return True
 
     def _learn(self, slots: Any, magnitudes: Any) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 MIN_VALUES = 10
 LEVEL_VALUES = 5
-"""So few values make the usual level, that it keeps up with a loss that is still falling."""
+"""The baseline is the median of this many latest values, so it follows a falling loss."""
 OVER_EARLIER_RISES = 3
 """A noisy series, as at batch size 1, has rare large values. A spike must dwarf those too."""
 SERIOUS_SHARE = 0.1

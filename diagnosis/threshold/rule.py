@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from debug_agent.diagnosis.condition import Condition
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Finding, Observation
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.summary import SELECTABLE
 
@@ -14,8 +14,13 @@ if TYPE_CHECKING:
     from debug_agent.protos.readings import Columns
 
 
+class Crossing(Observation):
+    usual_remedy = "see since when it has grown, with `debug-agent show --trend absmax`"
+
+
 class Kind(Condition):
     when = "threshold"
+    evidence = Crossing
     defaults: ClassVar[dict[str, Any]] = {
         "tensors": ["output"],
         "stat": "absmax",
@@ -37,14 +42,15 @@ class Kind(Condition):
         if (row := self.first_suspect(columns)) is None:
             return None
         stat, slot, value = self.rule.stat, columns.slot(row), columns.values(self.fields)[row]
-        details = {"stat": stat, "value": float(value)}
-        return Finding(f"{stat} of {slot} is {self._beyond(value)}", details, slot.site, row)
+        message = f"{stat} of {slot} is {self._beyond(value)}"
+        return Finding(self.when, message, Crossing(stat=stat, value=float(value)), slot.site, row)
 
     def after_note(self, step: int, key: str, values: Sequence[float]) -> Finding | None:
         low, high = self.bounds[0]
         for value in values:
             if value < low or value > high:
-                return Finding(f"the note {key} is {self._beyond(value)}", {"value": value})
+                message = f"the note {key} is {self._beyond(value)}"
+                return Finding(self.when, message, Crossing(note=key, value=value))
         return None
 
     def _beyond(self, value: float) -> str:

@@ -50,7 +50,7 @@ def test_a_threshold_compares_each_statistic(stat):
     )
     for keys in ({"above": value - 0.1}, {"below": value + 0.1}):
         finding = rule("threshold", stat=stat, **keys).after_step(step)
-        assert finding.details == {"stat": stat, "value": pytest.approx(value)}
+        assert (finding.evidence.stat, finding.evidence.value) == (stat, pytest.approx(value))
 
 
 def test_a_threshold_takes_the_first_of_its_own_measured_tensors():
@@ -111,7 +111,7 @@ def test_recompiles_are_counted_by_line_within_the_window():
 
 NEW_KIND = """
 from debug_agent.diagnosis.condition import Condition
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Finding, Observation
 
 class Kind(Condition):
     when = "dead"
@@ -120,7 +120,8 @@ class Kind(Condition):
 
     def after_step(self, columns):
         dead = (columns.values(["zeros"]) == columns.values(["numel"])).nonzero()[0].tolist()
-        return Finding("all zeros", {}, columns.slot(dead[0]).site, dead[0]) if dead else None
+        for row in dead:
+            return Finding("dead", "all zeros", Observation(), columns.slot(row).site, row)
 """
 
 FROM_THE_COPY = """

@@ -140,7 +140,7 @@ def test_a_crash_has_its_site_line_and_inputs_with_no_probe_at_all(ended, run):
     assert cause.startswith("Rank 0 crashed in blocks.1 at step 4, with RuntimeError: The size")
     assert (cause, line) == (fault["cause"], f"Your line: {fault['user_source']}")
     assert advice.startswith("Try: ")
-    assert found.ended["state"] == "crashed"
+    assert found.ended.state == "crashed"
 
 
 def test_a_failed_allocation_is_called_out_of_memory(ended):
@@ -170,7 +170,7 @@ def test_a_kill_has_its_signal_and_the_memory_of_the_last_steps(ended):
 )
 def test_an_end_that_was_chosen_is_no_fault(ended, run, state, notices):
     found = why(ended.store(), run)
-    assert (found.fault, found.ended["state"]) == (None, state)
+    assert (found.fault, found.ended.state) == (None, state)
     assert [notice["kind"] for notice in found.notices] == notices
 
 
@@ -235,4 +235,4 @@ def test_of_ranks_that_die_under_torchrun_the_first_is_named(agent):
     found = why(agent.store())
     assert [found.fault[key] for key in ("kind", "rank", "step", "site")] == ["crash", 1, 2, "0"]
     assert found.fault["died_later"] == [0]
-    assert [(rank["rank"], rank["attempt"]) for rank in found.ended["ranks"]] == [(0, 0), (1, 0)]
+    assert [(rank.rank, rank.attempt) for rank in found.ended.ranks] == [(0, 0), (1, 0)]

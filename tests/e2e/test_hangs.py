@@ -91,7 +91,7 @@ def places(fault):
 
 def test_ranks_that_agree_have_no_fault(hung):
     found = why(hung.store(), "healthy")
-    assert (found.fault, found.ended["state"]) == (None, "finished")
+    assert (found.fault, found.ended.state) == (None, "finished")
 
 
 def test_uneven_data_shows_as_collectives_that_do_not_match(hung):

@@ -90,7 +90,7 @@ def test_a_slow_rank_is_named(agent):
             model(torch.ones(4))
     """
     agent.execute(program(agent, body))
-    assert [slow["rank"] for slow in why(agent.store()).slow_ranks] == [1]
+    assert [slow.rank for slow in why(agent.store()).slow_ranks] == [1]
 
 
 @pytest.mark.parametrize("sharding", ["fsdp2", "tensor parallel"])

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from debug_agent.adapters.core.base.blocks import contextmanager
 from debug_agent.adapters.core.base.guard import Guard
@@ -18,6 +19,9 @@ from debug_agent.adapters.core.rules.stacks import all_stacks, stack_of
 from debug_agent.adapters.core.rules.state import RuleState
 from debug_agent.diagnosis.condition import Progress
 from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.hang.evidence import Stall
+from debug_agent.diagnosis.nonfinite.rule import SKIPPED
+from debug_agent.diagnosis.process import Collective
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.readings import Columns
 
@@ -35,7 +39,7 @@ class RuleEngine:
         sites: Sites,
         recorder: Recorder,
         responses: Responses,
-        collectives: Callable[[], Sequence[object]],
+        collectives: Callable[[], Sequence[Collective]],
     ) -> None:
         """`collectives` returns this process's latest ones, which are stored with a stall."""
         self.states: tuple[RuleState, ...] = ()
@@ -98,7 +102,7 @@ class RuleEngine:
                 if ours:
                     self._judge_complete_steps()
 
-    def compiled(self, line: str, message: str, frames: str) -> None:
+    def compiled(self, line: str, message: str, frames: Sequence[str]) -> None:
         step = self._recorder.readings.ref.step
         for state in self._due():
             if finding := state.condition.after_compilation(step, line, message, frames):
@@ -180,7 +184,6 @@ class RuleEngine:
                 if finding := state.condition.after_note(number, key, readings.series[key]):
                     first = number - state.rule.lookback
                     past = [s for s in self._lookback if first <= s.readings.ref.step <= number]
-                    finding = finding._replace(details={"note": key, **finding.details})
                     self._fire(state, number, finding, past, readings)
 
     def _judge(self, step: JudgedStep) -> None:
@@ -210,8 +213,8 @@ class RuleEngine:
         steps: Sequence[JudgedStep] = (),
         readings: StepReadings | None = None,
     ) -> None:
-        if finding.event != "rule":
-            state.notices += finding.event == "notice"
+        if not finding.is_fault:
+            state.notices += finding.kind != SKIPPED
             if state.notices <= MAX_NOTICES:
                 self.responses.store(state, finding, self._recorder.stamp(readings))
         elif state.may_fire(step):
@@ -232,16 +235,16 @@ class RuleEngine:
             time.sleep(TICK_SECONDS)
 
     def _with_stacks(self, finding: Finding) -> Finding:
-        details = dict(finding.details)
-        with self._guard:  # the firing is worth storing without them
-            details["threads"] = all_stacks()
-            details["collectives"] = self._collectives()
-        return finding._replace(details=details)
+        if isinstance(stall := finding.evidence, Stall):
+            with self._guard:  # the firing is worth storing without them
+                stall = replace(stall, threads=all_stacks())
+                stall = replace(stall, collectives=self._collectives())
+        return replace(finding, evidence=stall)
 
     def _progress(self, state: RuleState) -> Progress:
         visits = state.fired - state.fired_before_step
         last = self._recorder.slots.get(state.last_slot)
         return Progress(time.monotonic(), self._steps_begun, visits, last, self._training_stack)
 
-    def _training_stack(self) -> str:
-        return "\n".join(stack_of(self.training_thread))
+    def _training_stack(self) -> list[str]:
+        return stack_of(self.training_thread)

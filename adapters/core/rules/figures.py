@@ -81,7 +81,7 @@ class OnFigure(Condition):
         message = finding.message
         if _lacks_shards([r for r in readings if r.slot.site == finding.site]):
             message += ", in this rank's shards"
-        return finding._replace(message=message, row=sources[finding.row])
+        return replace(finding, message=message, row=sources[finding.row])
 
     def _number(self, slot: Slot) -> int:
         if (number := self._numbers.get(slot.site)) is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from debug_agent.adapters.core.base.budget import Lease
 from debug_agent.adapters.core.base.guard import log
@@ -21,7 +21,8 @@ from debug_agent.adapters.core.rules.judged import JudgedStep
 from debug_agent.adapters.core.rules.state import RuleState
 from debug_agent.adapters.core.rules.stop import Stopper
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL
-from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.finding import Finding, Observation
+from debug_agent.diagnosis.nonfinite.rule import SKIPPED, Sighting
 from debug_agent.protos.readings import Slot
 from debug_agent.protos.selectors import Pattern, Ranges
 from debug_agent.protos.tables import ROW_BYTES
@@ -86,33 +87,34 @@ class Responses:
         """`steps` is the look-back, ending with the judged step, whose buffer is `readings`."""
         rule, stamp = state.rule, self._recorder.stamp(readings)
         dumped: list[TensorKey] = []
-        details: dict[str, Any] = dict(finding.details)
+        evidence = finding.evidence
         for judged in steps:
             if refused := judged.store(state):
                 self._recorder.lose(None, QUEUE_FULL.format("rows"), [state], refused)
-        if finding.row is not None:
+        if finding.row is not None and isinstance(evidence, Observation):
             readings, row = (
                 steps[-1].readings,
                 steps[-1].rows[steps[-1].asked_by(state)][finding.row],
             )
             slot, call = self._recorder.slots[int(row["slot"])], int(row["call"])
             stamp = Stamp(readings, int(row["seq"]), int(row["time"]))
-            details |= zip(
-                ("seen_at", "tensor", "path", "phase", "call"), (*slot[:4], call), strict=True
+            finding = replace(finding, phase=slot.phase)
+            evidence = replace(
+                evidence, seen_at=slot.site, tensor=slot.tensor, path=slot.path, call=call
             )
             key = TensorKey.of(slot, readings.layouts[row["layout"]])
             if "dump" in rule.then:
                 dumped = self._dump(state, readings, key, call, finding.site)
                 if self._resolver.world_size != 1 and any(map(is_one_shard, [key, *dumped])):
-                    details["sharded"] = True  # the agent has all ranks dump it at an agreed step
+                    evidence = replace(evidence, sharded=True)
         elif readings is not None and "dump" in rule.then:
             for key, call, held in readings.batch:
                 self._reader.submit(partial(self._store, state, key, call, held, None))
                 dumped.append(key)
-        if "dump" in rule.then:
+        if "dump" in rule.then and isinstance(evidence, Observation):
             later = "none" if self._sites.in_lockstep or rule.note else "a later step"
-            details["dump"] = "this step" if dumped else later
-        self.store(state, finding._replace(details=details), stamp)
+            evidence = replace(evidence, dump="this step" if dumped else later)
+        self.store(state, replace(finding, evidence=evidence), stamp)
         self._recorder.outbox.hurry()
         if "log" in rule.then:
             where = f"rank {self._resolver.identity.rank} step {step}"
@@ -127,14 +129,14 @@ class Responses:
             self._replay(suspect)
 
     def store(self, state: RuleState, finding: Finding, stamp: Stamp) -> None:
-        rule = state.rule
+        rule, lesser = state.rule, SKIPPED if finding.kind == SKIPPED else "notice"
         self._recorder.event(
-            finding.event,
+            "rule" if finding.is_fault else lesser,
             finding.message,
             cause=rule.name,
             site=finding.site,
-            frames=finding.frames,
-            details={"when": rule.when, "kind": rule.when, **finding.details},
+            frames="\n".join(finding.frames) or None,
+            details=finding.details(rule.when),
             stamp=stamp,
         )
 
@@ -142,9 +144,9 @@ class Responses:
         if finding.row is None or (site := self._sites.named(finding.site or "")) is None:
             return None
         row = step.rows[step.asked_by(state)][finding.row]
-        seen, finite = self._recorder.slots[int(row["slot"])], finding.details.get("inputs_finite")
-        known = finite if isinstance(finite, bool) else None
-        return Suspect(state, step.readings, site, seen, int(row["call"]), known)
+        seen, evidence = self._recorder.slots[int(row["slot"])], finding.evidence
+        finite = evidence.inputs_finite if isinstance(evidence, Sighting) else None
+        return Suspect(state, step.readings, site, seen, int(row["call"]), finite)
 
     def apply_remote_firings(self, plan: Plan) -> None:
         """A plan lists the firings of all ranks. Those in the first plan predate this process."""

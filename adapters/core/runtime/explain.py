@@ -65,7 +65,7 @@ class Explainer:
         found = Explanation(kind, cause, message, "\n".join(frames), graph)
         if kind == "compilation" and not self.warming_up:
             line = frames[0].rpartition(" in ")[0] if frames else ""
-            self._rules.compiled(line, f"{cause}: {message}", found.frames)
+            self._rules.compiled(line, f"{cause}: {message}", frames)
         if not self._is_asked_for(kind):
             return
         with self._lock:

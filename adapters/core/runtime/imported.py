@@ -7,6 +7,8 @@ import json
 import sys
 from typing import Any
 
+from debug_agent.diagnosis.process import Collective
+
 COLLECTIVES_PER_GROUP = 32
 MAX_COLLECTIVES = 512
 
@@ -49,7 +51,7 @@ def device_bytes() -> int | None:
     return None
 
 
-def collectives() -> list[dict[str, Any]]:
+def collectives() -> list[Collective]:
     """From PyTorch's flight recorder, oldest first: each process group's latest collectives, and
     its first unfinished one."""
     native = getattr(sys.modules.get("torch._C"), "_distributed_c10d", None)
@@ -57,25 +59,25 @@ def collectives() -> list[dict[str, Any]]:
     entries = [e for dump in dumps if dump for e in json.loads(dump()).get("entries", ())]
     entries.sort(key=lambda entry: entry["time_created_ns"])
     found = [_collective(entry) for entry in entries if not entry.get("is_p2p")]
-    last = {entry["group"]: entry["number"] for entry in found}
-    stuck = {entry["group"]: entry["number"] for entry in reversed(found) if not entry["done"]}
+    last = {entry.group: entry.number for entry in found}
+    stuck = {entry.group: entry.number for entry in reversed(found) if not entry.done}
     return [
         entry
         for entry in found
-        if last[entry["group"]] - entry["number"] < COLLECTIVES_PER_GROUP
-        or stuck.get(entry["group"]) == entry["number"]
+        if last[entry.group] - entry.number < COLLECTIVES_PER_GROUP
+        or stuck.get(entry.group) == entry.number
     ][-MAX_COLLECTIVES:]
 
 
-def _collective(entry: dict[str, Any]) -> dict[str, Any]:
+def _collective(entry: dict[str, Any]) -> Collective:
     inputs = list(zip(entry["input_dtypes"], entry["input_sizes"], strict=False))[:4]
-    return {
-        "group": str(entry["process_group"][0]),
-        "number": entry["collective_seq_id"],
-        "op": entry["profiling_name"].rpartition(":")[2],
-        "inputs": ", ".join(f"{dtype}{sizes}" for dtype, sizes in inputs),
-        "done": bool(entry["retired"]) or entry["state"] == "completed",
-    }
+    return Collective(
+        group=str(entry["process_group"][0]),
+        number=entry["collective_seq_id"],
+        op=entry["profiling_name"].rpartition(":")[2],
+        inputs=", ".join(f"{dtype}{sizes}" for dtype, sizes in inputs),
+        done=bool(entry["retired"]) or entry["state"] == "completed",
+    )
 
 
 def _torch_with_gpus() -> Any:

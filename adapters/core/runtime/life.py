@@ -22,6 +22,7 @@ from debug_agent.adapters.core.rules.engine import RuleEngine
 from debug_agent.adapters.core.rules.stacks import stack_of
 from debug_agent.adapters.core.runtime import crash, imported
 from debug_agent.adapters.core.runtime.beginning import beginning
+from debug_agent.diagnosis.finding import plain
 from debug_agent.protos import wire_pb2 as wire
 
 MEMORY_STEPS = 32
@@ -170,7 +171,7 @@ def _is_wrapped_crash(error: BaseException, caller: str) -> bool:
 
 
 def _collectives() -> str:
-    return json.dumps(found) if (found := imported.collectives()) else ""
+    return json.dumps(plain(found)) if (found := imported.collectives()) else ""
 
 
 def _resident_bytes() -> int:

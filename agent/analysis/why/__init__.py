@@ -1,6 +1,5 @@
-"""`debug-agent why`: a run's first fault. Start at `verdict`. `nonfinite`, `firings`, `endings`
-and `hangs` find faults, `watched` finds what was not watched, and `performance` slow ranks.
-`causes` and `evidence` put a fault into words."""
+"""`debug-agent why`: a run's first fault. `run` reads the store for the searches in diagnosis/,
+`watched` finds what was not watched, and `verdict` assembles the answer."""
 
 from debug_agent.agent.analysis.why.verdict import Verdict, why
 

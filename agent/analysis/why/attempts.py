@@ -1,8 +1,11 @@
 """Tells a run's latest attempt from earlier ones, after a restart or a rerun under one name."""
 
+from dataclasses import replace
+from enum import Enum
 from typing import NamedTuple
 
-from debug_agent.agent.analysis.why.run import Row, RunReader
+from debug_agent.agent.analysis.why.run import RunReader
+from debug_agent.diagnosis.finding import Doubt, Finding
 
 _ROWS = " UNION ALL ".join(
     f"SELECT attempt, rank, time FROM {table}" for table in ("events", "notes", "stats")
@@ -30,10 +33,13 @@ _MISNUMBERED = f"""
         <> row_number() OVER (PARTITION BY rank ORDER BY min(time), attempt)
     ORDER BY rank
 """
-_OUT_OF_ORDER = (
-    "rank {}'s attempts reached the store out of order, as when its host was cut off, "
-    "so it may be compared with the other ranks of another attempt"
-)
+
+
+class Unsure(Enum):
+    OUT_OF_ORDER = (
+        "rank {}'s attempts reached the store out of order, as when its host was cut off, "
+        "so it may be compared with the other ranks of another attempt"
+    )
 
 
 class LatestAttempt(NamedTuple):
@@ -52,9 +58,9 @@ class LatestAttempt(NamedTuple):
 
 def latest_attempt(run: RunReader) -> LatestAttempt | None:
     """None for a run that was started once."""
-    if not (number := run.rows(f"SELECT max(attempt) AS last FROM ({_ROWS})")[0]["last"]):
+    if not (number := run.values(f"SELECT max(attempt) FROM ({_ROWS})")[0]):
         return None
-    return LatestAttempt(number, {(row["attempt"], row["rank"]) for row in run.rows(_LATEST)})
+    return LatestAttempt(number, set(run.rows(_LATEST)))
 
 
 def latest(run: RunReader) -> RunReader:
@@ -63,10 +69,12 @@ def latest(run: RunReader) -> RunReader:
     return run if attempt is None else RunReader(run.store, run.name, attempt.scope)
 
 
-def doubt_misnumbered(run: RunReader, faults: list[Row]) -> None:
-    """Marks the faults of attempts that are not numbered in the order in which they began."""
-    for process in run.rows(_MISNUMBERED) if faults else ():
-        for fault in faults:
-            if fault["attempt"] == process["attempt"]:
-                doubts = [*fault["doubts"], _OUT_OF_ORDER.format(process["rank"])]
-                fault |= {"doubts": doubts, "sure": False}
+def with_misnumbered_doubted(run: RunReader, faults: list[Finding]) -> list[Finding]:
+    """Adds a doubt to the faults of attempts that are not numbered in the order of their starts."""
+    for attempt, rank in run.rows(_MISNUMBERED) if faults else ():
+        doubt = Doubt(Unsure.OUT_OF_ORDER, (rank,))
+        faults = [
+            replace(fault, doubts=(*fault.doubts, doubt)) if fault.attempt == attempt else fault
+            for fault in faults
+        ]
+    return faults

@@ -1,80 +1,126 @@
-"""Queries over one stored run, shared by the modules of `why`."""
+"""Reads one stored run into the typed records of diagnosis/, whichever release has written it."""
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from pydantic import TypeAdapter, ValidationError
+
+from debug_agent.agent.analysis import liveness
 from debug_agent.agent.config.loader import parse
-from debug_agent.agent.config.schema import Config
+from debug_agent.agent.config.rules import Rule
+from debug_agent.agent.config.schema import Config, Probe
+from debug_agent.agent.config.units import covers
 from debug_agent.agent.errors import ConfigError
 from debug_agent.agent.store.layout import config_file
 from debug_agent.agent.store.reader import Store
-from debug_agent.diagnosis.nonfinite.origin import ROOT
-from debug_agent.protos.processes import user_line
+from debug_agent.diagnosis.crash.search import first_to_die
+from debug_agent.diagnosis.finding import Finding, Observation
+from debug_agent.diagnosis.kinds import KINDS
+from debug_agent.diagnosis.process import Process
+from debug_agent.diagnosis.run import Run, Watcher
+from debug_agent.diagnosis.sight import State
 
-Row = dict[str, Any]
 T = TypeVar("T")
 
+# Release 0.1.0 stored no state, only a note that began with these words.
+_STATES_OF_NOTES = {
+    ("disabled", "not for this"): State.OFF,
+    ("matched nothing",): State.UNMATCHED,
+    ("its sites have not run", "waiting for", "there was no"): State.IDLE,
+}
 
-class RunReader:
+
+class Counts(NamedTuple):
+    """A probe's or rule's last row in the table `probes`, on one rank."""
+
+    kind: str
+    name: str
+    fired: int
+    dropped: int
+    rank: int = 0
+    matched: int = 0
+    state: State = State.WATCHING
+    note: str | None = None
+    calls: int = 0
+    checked_calls: int = 0
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+
+class RunReader(Run):
     def __init__(self, store: Store, name: str, scope: str = "true") -> None:
         self.store = store
         self.name = name
         self.scope = scope
-        """An SQL condition on `attempt` and `rank` that selects the processes to analyse."""
         self._configs: dict[str, Config | None] = {}
 
-    def rows(self, sql: str, *parameters: object) -> list[Row]:
-        return list(self.store.query(sql, parameters, run=self.name).to_pylist())
+    def rows(self, sql: str, *parameters: object) -> Iterator[tuple[Any, ...]]:
+        for batch in self.store.query(sql, parameters, run=self.name).to_batches(10_000):
+            yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+    def parse(self, kind: type[T], details: str | None) -> T | None:
+        return _record(kind, _parsed(details, dict))
+
+    def watchers(self, config: str, rank: int) -> list[Watcher]:
+        found = self.config(config)
+        return [
+            _watcher(name, section)
+            for name, section in ((*found.probe.items(), *found.rule.items()) if found else ())
+            if shows_nan(section)
+            and section.enabled
+            and section.is_for_run(self.name)
+            and covers(section.ranks, rank)
+        ]
 
     @cached_property
-    def sites(self) -> dict[str, Row]:
-        sql = """
-            SELECT site, arg_max(type, time) AS type, arg_max(source, time) AS source
-            FROM sites WHERE site IS NOT NULL GROUP BY site
-        """
-        return {row["site"]: row for row in self.rows(sql)}
-
-    @cached_property
-    def firings(self) -> list[Row]:
-        """Rules' events in order, with `details` parsed."""
-        return self._events("rule")
-
-    @cached_property
-    def notices(self) -> list[Row]:
-        """Like `firings`, for what rules have found without firing."""
-        return self._events("notice")
-
-    def _events(self, kind: str) -> list[Row]:
-        sql = f"FROM events WHERE kind = ? AND {self.scope} ORDER BY attempt, step, seq, rank"
-        return [row | {"details": parsed(row["details"], dict)} for row in self.rows(sql, kind)]
-
-    @cached_property
-    def processes(self) -> list[Row]:
-        """Each process's last row. Its `state` is "began" as long as no ending is known."""
+    def reported(self) -> list[Finding]:
         sql = f"""
-            SELECT *, event AS state, max(memory_limit) OVER own AS limit_at_start FROM processes
-            WHERE event != 'memory' AND time IS NOT NULL AND step IS NOT NULL AND {self.scope}
+            FROM events WHERE kind IN ('rule', 'notice') AND {self.scope}
+            ORDER BY attempt, step, seq, rank
+        """
+        return list(map(_finding, self._by_column(sql)))
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        sql = f"""
+            SELECT * REPLACE (max(memory_limit) OVER own AS memory_limit), event AS state
+            FROM processes WHERE event != 'memory' AND {self.scope}
+                AND time IS NOT NULL AND step IS NOT NULL
             WINDOW own AS (PARTITION BY attempt, rank)
             QUALIFY row_number() OVER (own ORDER BY seq DESC) = 1 ORDER BY attempt, rank
         """
-        return self.rows(sql)
+        return list(filter(None, map(_process, self._by_column(sql))))
 
     @cached_property
-    def counts(self) -> list[Row]:
-        """Each probe's and rule's last row of the table `probes`, for each rank."""
+    def counts(self) -> list[Counts]:
         sql = f"""
-            SELECT kind, name, rank, matched, fired, dropped, note FROM probes
-            WHERE COLUMNS(['kind', 'name', 'fired', 'dropped']) IS NOT NULL AND {self.scope}
-            QUALIFY row_number() OVER (
+            FROM probes WHERE {self.scope} QUALIFY row_number() OVER (
                 PARTITION BY kind, name, rank ORDER BY attempt DESC, seq DESC
             ) = 1
             ORDER BY kind, name, rank
         """
-        return self.rows(sql)
+        return list(filter(None, map(_counts, self._by_column(sql))))
+
+    @cached_property
+    def silent_hosts(self) -> list[str]:
+        return liveness.silent_hosts(self.store, self.name)
+
+    @cached_property
+    def state(self) -> liveness.State:
+        return liveness.state_of(self.store, self.name, *self.outcome)
+
+    @property
+    def outcome(self) -> tuple[set[str], str]:
+        """The processes' states, and that of the first to die: the arguments of `state_of`."""
+        first = first_to_die(self.processes)
+        return {process.state for process in self.processes}, first.state if first else ""
 
     def config(self, config_hash: str) -> Config | None:
         """None if the store has no usable copy."""
@@ -87,27 +133,73 @@ class RunReader:
                     self._configs[config_hash] = parse(Path(path), text).config
         return self._configs[config_hash]
 
-    def source_of(self, site: str | None) -> str | None:
-        return self.sites.get(site or "", {}).get("source") or None
-
-    def user_source_of(self, site: str | None) -> str | None:
-        """The site's line, or that of the nearest site around it that the user's own code calls."""
-        parts = re.split("[.:]", site or "")
-        around = [".".join(parts[:n]) for n in range(len(parts) - 1, 0, -1)]
-        return user_line(filter(None, map(self.source_of, [site, *around, ROOT] if site else [])))
-
-    def dumps_near(self, attempt: int, step: int, rank: int, sites: list[str]) -> list[Row]:
-        """The sites' dumps from `step`, or else the earliest that a rule took afterwards."""
-        sql = """
-            SELECT id, step, site, tensor, path, file FROM dumps
-            WHERE attempt = ? AND rank = ? AND list_contains(?, site)
-                AND (step = ? OR (step > ? AND rule IS NOT NULL))
-            QUALIFY step = min(step) OVER () ORDER BY seq LIMIT 100
-        """
-        return self.rows(sql, attempt, rank, sites, step, step)
+    def _by_column(self, sql: str) -> list[dict[str, Any]]:
+        return list(self.store.query(sql, run=self.name).to_pylist())
 
 
-def parsed(text: str | None, kind: type[T]) -> T:
+def shows_nan(section: Probe | Rule) -> bool:
+    if isinstance(section, Rule):
+        return section.when == "nonfinite" and not section.note
+    return not {"stats", "checksum", "histogram"}.isdisjoint(section.actions)
+
+
+def _watcher(name: str, section: Probe | Rule) -> Watcher:
+    return Watcher(
+        name,
+        is_rule=isinstance(section, Rule),
+        replays=isinstance(section, Rule) and "replay" in section.then,
+        has_budget=bool(section.budget),
+        may_stop=isinstance(section, Probe)
+        and bool(section.limit or section.expires or section.max_bytes),
+        tensors=() if section.op or section.source else section.tensors or (),
+        is_due=section.is_due,
+        covers=section.selector.covers,
+    )
+
+
+def _finding(event: Mapping[str, Any]) -> Finding:
+    details = _parsed(event["details"], dict)
+    text = {key: value for key, value in details.items() if isinstance(value, str)}
+    when = text.get("when", "rule")
+    return Finding(
+        text.get("kind", when),
+        event["message"] or "",
+        _record(KINDS[when].evidence if when in KINDS else Observation, details) or Observation(),
+        event["site"],
+        is_fault=event["kind"] == "rule",
+        phase=text.get("phase"),
+        frames=(event["frames"] or "").splitlines(),
+        source=text.get("source"),
+        rule=event["cause"] or when,
+        time=event["time"],
+        **{key: event[key] or 0 for key in ("attempt", "rank", "step", "seq")},
+    )
+
+
+def _process(row: dict[str, Any]) -> Process | None:
+    lists = {key: _parsed(row[key], list) for key in ("inputs", "collectives")}
+    return _record(Process, row | lists | {"frames": (row["frames"] or "").splitlines()})
+
+
+def _counts(row: dict[str, Any]) -> Counts | None:
+    implied = (s for words, s in _STATES_OF_NOTES.items() if (row["note"] or "").startswith(words))
+    return _record(Counts, row | {"state": row["state"] or next(implied, State.WATCHING)})
+
+
+def _record(kind: type[T], values: Mapping[str, Any]) -> T | None:
+    """A value that is unknown, null or of the wrong type gives way to the field's default."""
+    try:
+        return _adapter(kind).validate_python(values)  # type: ignore[no-any-return,arg-type]
+    except ValidationError as error:
+        wrong = {problem["loc"][0] for problem in error.errors()}
+    rest = {key: value for key, value in values.items() if key not in wrong}
+    return _record(kind, rest) if len(rest) < len(values) else None
+
+
+_adapter = cache(TypeAdapter)
+
+
+def _parsed(text: str | None, kind: type[T]) -> T:
     """Parses a JSON column. Returns an empty `kind` if the column holds anything else."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text or "null"), kind):

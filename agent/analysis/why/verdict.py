@@ -1,193 +1,162 @@
-"""Chooses a run's first fault, and assembles the report around it."""
+"""Assembles the report around a run's first fault, as text and as JSON."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from debug_agent.agent.analysis.why import causes, endings, evidence, hangs, performance
-from debug_agent.agent.analysis.why.attempts import doubt_misnumbered, latest_attempt
-from debug_agent.agent.analysis.why.firings import rule_faults, rule_notices
-from debug_agent.agent.analysis.why.nonfinite import first_nonfinite
-from debug_agent.agent.analysis.why.run import Row, RunReader
+from debug_agent.agent.analysis.why.attempts import latest_attempt, with_misnumbered_doubted
+from debug_agent.agent.analysis.why.run import RunReader
 from debug_agent.agent.analysis.why.watched import beside_a_fault, what_was_watched
 from debug_agent.agent.store.reader import Store
-from debug_agent.diagnosis.nonfinite.origin import ROOT
-from debug_agent.protos.processes import user_line
+from debug_agent.diagnosis.crash.evidence import Ending
+from debug_agent.diagnosis.finding import Finding, plain
+from debug_agent.diagnosis.nonfinite.skipped import Skipped, skipped_steps
+from debug_agent.diagnosis.recompiles.repeats import Repeat, repeats
+from debug_agent.diagnosis.searches import findings
+from debug_agent.diagnosis.slow.ranks import SlowRank, slow_ranks
+from debug_agent.diagnosis.wording import first_line
 
-_KINDS = {
-    "nan": "NaN",
-    "training_loop": "a mistake in the training loop",
-    "rank_drift": "drift between ranks",
-    "recompiles": "repeated compilation",
-}
+_JSON_KEYS = (
+    *("fault", "later_faults", "notices", "latest_attempt", "ended"),
+    *("unwatched", "checked", "nothing_watched", "skipped_steps", "slow_ranks", "recompiles"),
+)
+
+
+class Attempt(NamedTuple):
+    attempt: int
+    fault: Finding | None
+
+
+class Ended(NamedTuple):
+    state: str
+    ranks: list[Ending]
 
 
 @dataclass(frozen=True)
 class Verdict:
     run: str
-    fault: Row | None
-    later_faults: list[Row]
-    skipped_steps: list[int]
-    slow_ranks: list[Row]
-    recompiles: list[Row]
-    unwatched: list[str] = field(default_factory=list)
+    findings: list[Finding]
+    """The faults of all attempts, earliest first, and then the notices of the latest."""
+    latest_attempt: Attempt | None
+    """For a run that was started again: the latest attempt, with its own first fault."""
+    ended: Ended | None
+    """Set once the latest attempt is over."""
+    unwatched: list[str]
     """What was not watched in the latest attempt, and why."""
-    nothing_watched: bool = False
-    latest_attempt: Row | None = None
-    """For a run that was started again: that `attempt`, and its own first `fault`."""
-    notices: list[Row] = field(default_factory=list)
-    """Findings that may be intended, and so do not change the exit code."""
-    ended: Row | None = None
-    """Once the latest attempt is over: its `state`, and how each of its `ranks` ended."""
-    skipped_by: str = ""
-    """Set if it was not GradScaler that skipped the `skipped_steps`."""
+    checked: list[str]
+    """What a budget has allowed, where that is less than a user might take for granted."""
+    nothing_watched: bool
+    skipped: Skipped
+    slow_ranks: list[SlowRank]
+    recompiles: list[Repeat]
+
+    @property
+    def fault(self) -> dict[str, Any] | None:
+        """As in `why --json`, like `later_faults` and `notices`."""
+        return self._first.as_json() if self._first else None
+
+    @property
+    def later_faults(self) -> list[dict[str, Any]]:
+        return [found.as_json() for found in self.findings[1:] if found.is_fault]
+
+    @property
+    def notices(self) -> list[dict[str, Any]]:
+        return [found.as_json() for found in self.findings if not found.is_fault]
+
+    @property
+    def skipped_steps(self) -> list[int]:
+        return self.skipped.steps
 
     def as_json(self) -> dict[str, Any]:
         """`fault` is always there, and with `ended` so are `notices` and `unwatched`. The other
-        findings are there only if there are any."""
-        found = {key: value for key, value in asdict(self).items() if value and key != "run"}
-        return {"fault": None} | ({"notices": [], "unwatched": []} if self.ended else {}) | found
+        keys are there only if they hold something."""
+        found = {key: plain(getattr(self, key)) for key in _JSON_KEYS}
+        found["skipped_by"] = self.skipped.by
+        always = ("fault", "notices", "unwatched") if self.ended else ("fault",)
+        return {key: value for key, value in found.items() if value or key in always}
 
     def lines(self) -> list[str]:
-        if self.fault is None:
-            lines = [self._without_fault()]
-        else:
-            lines = [*self._opening(self.fault), f"First fault: {self._headline(self.fault)}"]
-            lines += [*self._attempts(self.fault), *evidence.lines(self.fault)]
-            lines.append(f"Try: {causes.advice(self.fault)}.")
-        lines += self._remarks()
-        if self.skipped_steps:
-            steps = [n for n in self.skipped_steps if n != (self.fault or {}).get("step")]
-            said = f"Expected: {self.skipped_by or 'GradScaler'} skipped"
-            if self.skipped_by and self.fault and self.fault["kind"] in ("nan", "inf"):
-                # Nothing shows that a scaler did it: the fault may have come again.
-                said = "The program also discarded gradients that were not finite, in"
-            lines += [f"{said} steps {evidence.abridged(steps)}."] if steps else []
-        for slow in self.slow_ranks:
-            lines.append(
-                f"Slow: rank {slow['rank']} takes {slow['ratio']:.2f} times the median rank."
-            )
-        for again in self.recompiles:
-            where = again["place"] or "an unknown line"
-            lines.append(f"Compiled {again['count']} more times at {where}: {again['message']}")
-        return lines
+        lines = self._opening()
+        if first := self._first:
+            lines += [f"First fault: {self._headline(first)}", *self._attempts(), *first.lines()]
+        lines += [*self._remarks(), *self.skipped.lines(first)]
+        return [*lines, *map(str, self.slow_ranks), *map(str, self.recompiles)]
 
     def brief(self) -> list[str]:
         """The report without the evidence, as `debug-agent run` prints it."""
-        opening = [self._without_fault()] if self.fault is None else self._opening(self.fault)
-        attempts = [] if self.fault is None else self._attempts(self.fault)
-        return [*opening, *attempts, *self._remarks()]
+        return [*self._opening(), *self._attempts(), *self._remarks()]
 
-    @staticmethod
-    def _opening(fault: Row) -> list[str]:
-        line = fault["user_source"]
-        return [fault["cause"], *([f"Your line: {line}"] if line else [])]
+    @property
+    def _first(self) -> Finding | None:
+        return next((found for found in self.findings if found.is_fault), None)
 
-    def _remarks(self) -> Iterator[str]:
-        for later in self.later_faults:
-            yield f"Later: {self._headline(later)} ({causes.first_line(later['message'])})"
-        for notice in self.notices[:10]:
-            line = f" Your line: {notice['user_source']}" if notice["user_source"] else ""
-            yield f"Notice: {notice['cause']}{line}"
-        yield from (f"Not watched: {gap}." for gap in self.unwatched)
-
-    def _without_fault(self) -> str:
+    def _opening(self) -> list[str]:
+        if first := self._first:
+            line = first.user_source
+            return [first.cause, f"Your line: {line}"] if line else [first.cause]
         run = f"run {self.run}"
         if self.latest_attempt is not None:
-            run += f" (its latest attempt, {self.latest_attempt['attempt']})"
-        is_over = bool(self.ended and self.ended["state"] == "finished")
-        finished = " Its ranks have finished or detached." * is_over
+            run += f" (its latest attempt, {self.latest_attempt.attempt})"
+        is_over = self.ended and self.ended.state == "finished"
+        end = " Its ranks have finished or detached." if is_over else ""
         if self.nothing_watched:
-            return f"No verdict: as far as the store shows, nothing was watched in {run}.{finished}"
-        return f"No fault in what the probes and rules of {run} have watched.{finished}"
+            return [f"No verdict: as far as the store shows, nothing was watched in {run}.{end}"]
+        return [f"No fault in what the probes and rules of {run} have watched.{end}"]
 
-    def _headline(self, fault: Row) -> str:
-        attempt = "" if self.latest_attempt is None else f", in attempt {fault['attempt']}"
-        return _headline(fault) + attempt
+    def _remarks(self) -> Iterator[str]:
+        for later in (found for found in self.findings[1:] if found.is_fault):
+            yield f"Later: {self._headline(later)} ({first_line(later.message)})"
+        for notice in [found for found in self.findings if not found.is_fault][:10]:
+            line = f" Your line: {notice.user_source}" if notice.user_source else ""
+            yield f"Notice: {notice.cause}{line}"
+        yield from (f"Checked: {part}." for part in self.checked)
+        yield from (f"Not watched: {gap}." for gap in self.unwatched)
 
-    def _attempts(self, first: Row) -> Iterator[str]:
-        if (latest := self.latest_attempt) is None:
+    def _headline(self, fault: Finding) -> str:
+        attempt = "" if self.latest_attempt is None else f", in attempt {fault.attempt}"
+        return fault.headline + attempt
+
+    def _attempts(self) -> Iterator[str]:
+        if (latest := self.latest_attempt) is None or (first := self._first) is None:
             return
-        if latest["fault"] == first:
-            yield f"That is in the run's latest attempt, {latest['attempt']}."
+        if latest.fault is first:
+            yield f"That is in the run's latest attempt, {latest.attempt}."
             return
-        if latest["fault"] is not None:
-            outcome = f"has a fault of its own: {_headline(latest['fault'])}"
+        if latest.fault is not None:
+            outcome = f"has a fault of its own: {latest.fault.headline}"
         elif self.nothing_watched:
             outcome = "has no verdict, since nothing was watched in it"
         else:
             outcome = "has no fault in what was watched"
         yield (
-            f"That was in attempt {first['attempt']}, before the run was started again. "
-            f"The latest, attempt {latest['attempt']}, {outcome}."
+            f"That was in attempt {first.attempt}, before the run was started again. "
+            f"The latest, attempt {latest.attempt}, {outcome}."
         )
 
 
 def why(store: Store, run: str | None = None) -> Verdict:
     """Finds the first fault of `run`, which defaults to the store's latest run."""
-    asked = RunReader(store, store.find_run(run))
-    faults = _faults(asked)
-    current, current_faults, about_latest = asked, faults, None
+    current = asked = RunReader(store, store.find_run(run))
+    faults, notices = findings(asked)
+    own_faults, attempt = faults, None
     if latest := latest_attempt(asked):
         current = RunReader(store, asked.name, latest.scope)
-        doubt_misnumbered(asked, faults)
-        if faults and (faults[0]["attempt"], faults[0]["rank"]) not in latest.processes:
-            doubt_misnumbered(asked, current_faults := _faults(current))
-        about_latest = {"attempt": latest.number, "fault": next(iter(current_faults), None)}
-    watched = beside_a_fault(current) if current_faults else what_was_watched(current)
-    state, ranks = endings.state(current), list(map(endings.summary, current.processes))
-    is_over = state == "lost" or (state != "live" and bool(ranks))
+        own_faults, notices = findings(current)
+        faults = with_misnumbered_doubted(asked, faults)
+        is_latest = faults and (faults[0].attempt, faults[0].rank) in latest.processes
+        own_faults = faults if is_latest else with_misnumbered_doubted(asked, own_faults)
+        attempt = Attempt(latest.number, next(iter(own_faults), None))
+    watched = beside_a_fault(current) if own_faults else what_was_watched(current)
+    is_over = current.state == "lost" or (current.state != "live" and current.processes)
     return Verdict(
         asked.name,
-        faults[0] if faults else None,
-        faults[1:],
-        performance.skipped_steps(asked),
-        performance.slow_ranks(asked),
-        performance.recompiles(asked),
+        [*faults, *notices],
+        attempt,
+        Ended(current.state, list(map(Ending.of, current.processes))) if is_over else None,
         watched.gaps,
+        watched.checked,
         not watched.anything,
-        about_latest,
-        [*rule_notices(current), *endings.notices(current, state)],
-        {"state": state, "ranks": ranks} if is_over else None,
-        performance.skipped_by(asked),
+        skipped_steps(asked),
+        slow_ranks(asked),
+        repeats(asked),
     )
-
-
-def _faults(run: RunReader) -> list[Row]:
-    found = [*filter(None, [first_nonfinite(run)]), *rule_faults(run)]
-    found.sort(key=lambda fault: (fault["attempt"] or 0, fault["step"], fault["seq"] or 0))
-    if death := endings.first_death(run):
-        later = (n for n, fault in enumerate(found) if _comes_after(fault, death))
-        place = next(later, len(found))
-        has_stalled = any((f["kind"], f["attempt"]) == ("stall", death["attempt"]) for f in found)
-        hang = None if has_stalled else hangs.before_death(run, death)
-        found[place:place] = filter(None, [hang, death])
-    return [_explained(run, fault) for fault in found]
-
-
-def _comes_after(fault: Row, death: Row) -> bool:
-    """A death ends its attempt, though the other ranks may then stall, waiting for the dead one."""
-    if (fault["attempt"] or 0) != death["attempt"]:
-        return bool((fault["attempt"] or 0) > death["attempt"])
-    return bool(fault["kind"] == "stall" and fault["time"] and fault["time"] > death["time"])
-
-
-def _explained(run: RunReader, fault: Row) -> Row:
-    """Adds the keys that every kind of fault has."""
-    site = fault["site"] or ""
-    lines = [*fault.get("frames", ()), str(fault["source"] or "")]
-    op = site.rpartition(":")[2].partition("#")[0] if ":" in site and "#" in site else None
-    common = {
-        "op": fault.get("op") or op,
-        "cause": fault.get("cause") or causes.cause(fault),
-        "user_source": user_line(lines)
-        or run.user_source_of(site or (ROOT if "note" in fault else "")),
-    }
-    return {key: value for key, value in (fault | common).items() if key != "time"}
-
-
-def _headline(fault: Row) -> str:
-    kind = _KINDS.get(fault["kind"], fault["kind"])
-    site = f", in {fault['site']}" if fault["site"] else ""
-    phase = f" ({fault['phase']})" if fault["site"] and fault["phase"] else ""
-    return f"{kind} at step {fault['step']} on rank {fault['rank']}{site}{phase}"

@@ -5,26 +5,28 @@ stored rows show that it worked. A rule stores nothing until it fires, so its co
 against the sites that the run has listed.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from debug_agent.agent.analysis.why.coverage import stores_statistics
-from debug_agent.agent.analysis.why.run import RunReader
+from debug_agent.agent.analysis.why.run import RunReader, shows_nan
 from debug_agent.agent.config.rules import Rule
 from debug_agent.agent.config.schema import Probe
-from debug_agent.agent.config.trial import ListedSite, try_selection
+from debug_agent.agent.config.trial import try_selection
 from debug_agent.agent.config.units import covers, format_ranges
+from debug_agent.diagnosis.nonfinite.origin import LOSS
+from debug_agent.diagnosis.run import ListedSite
+from debug_agent.diagnosis.sight import State
 
 _SMALL_TABLES = ("events", "sites", "notes")
-# The beginnings of the notes that a process gives its probes and rules.
-_OFF_ON_PURPOSE = ("disabled", "not for this")
-_SAW_NOTHING = ("matched nothing", "its sites have not run", "waiting for", "there was no")
 
 
 class Watched(NamedTuple):
     anything: bool
     gaps: list[str]
     """A sentence for each thing that was not watched, with its cause."""
+    checked: list[str]
+    """What the sections with a budget have checked, if they had to leave something out."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,16 @@ class _Extent:
 
 def beside_a_fault(run: RunReader) -> Watched:
     """For a run that has a fault: lists only the probes and rules that saw nothing."""
-    return Watched(True, [f"{title} {reason}" for title, reason in silent_sections(run).items()])
+    return Watched(True, [f"{title} {why}" for title, why in silent_sections(run).items()], [])
 
 
 def what_was_watched(run: RunReader) -> Watched:
-    measured = bool(run.rows(f"SELECT 1 FROM stats WHERE nan IS NOT NULL AND {run.scope} LIMIT 1"))
+    measured = bool(
+        run.values(f"SELECT 1 FROM stats WHERE nan IS NOT NULL AND {run.scope} LIMIT 1")
+    )
+    has_loss = bool(run.values(f"FROM notes WHERE key = ? AND {run.scope} LIMIT 1", LOSS))
+    has_sentinel_work = has_loss or any(counts.checked_calls for counts in run.counts)
+    compiled = sorted({counts.title for counts in run.counts if counts.state == State.COMPILED})
     dropped = _dropped(run)
     extent = _extent(run, sites_lost="sites" in dropped)
     configs = [config for config in map(run.config, extent.configs) if config is not None]
@@ -62,9 +69,16 @@ def what_was_watched(run: RunReader) -> Watched:
             off[title] = reason
             continue
         obstacle = silent.get(title) or _why_unwatched(run, section, extent, measured)
+        if section.budget and section.tensors:
+            # Such a section may never get to read a site, through no mistake in the config.
+            if title in compiled or (has_sentinel_work and not extent.sites):
+                obstacle = None
+            if isinstance(section, Rule) and shows_nan(section) and has_sentinel_work:
+                rules.add(section.when)
+                obstacle = obstacle if section.match or section.type else None
         if obstacles.get(title, "") is not None:
             obstacles[title] = obstacle
-        if obstacle is None and isinstance(section, Rule):
+        if obstacle is None and isinstance(section, Rule) and title not in compiled:
             rules.add(section.when)
 
     anything = measured or bool(rules)
@@ -74,27 +88,35 @@ def what_was_watched(run: RunReader) -> Watched:
     if count := dropped.get("stats"):
         gaps.append(f"{count} rows of statistics were dropped; the table events says why")
     has_the_rule = any(isinstance(s, Rule) and s.when == "nonfinite" for s in sections.values())
-    if not (measured or "nonfinite" in rules) and has_the_rule and silent:
+    if not (measured or "nonfinite" in rules) and has_the_rule:
         gaps.append("no tensor was checked for NaN")
     elif not (measured or "nonfinite" in rules):
         gaps.append('no tensor was checked for NaN; a rule with when = "nonfinite" checks them all')
-    return Watched(anything, gaps)
+    return Watched(anything, gaps, list(_checked(run, compiled, has_loss and "nonfinite" in rules)))
+
+
+def _checked(run: RunReader, compiled: list[str], checks_loss: bool) -> Iterator[str]:
+    if compiled:
+        what = "each loss for NaN, but nothing" if checks_loss else "nothing"
+        yield f"{what} inside compiled code; for that, remove `budget` from {' or '.join(compiled)}"
+    calls = sum(counts.calls for counts in run.counts)
+    if (checked := sum(counts.checked_calls for counts in run.counts)) < calls:
+        share = 100 * checked // calls or ("under 1" if checked else 0)
+        yield f"the output of {share}% of the calls without a loss ({checked} of {calls})"
 
 
 def silent_sections(run: RunReader) -> dict[str, str]:
     """The probes and rules that saw nothing on any rank, by title, each with the reason."""
     silent: dict[str, str] = {}
     working: set[str] = set()
-    for row in run.counts:
-        title, note = f"{row['kind']} {row['name']!r}", row["note"] or ""
-        if note.startswith(_OFF_ON_PURPOSE) and not row["fired"]:
-            continue
-        if row["fired"] or (row["kind"] == "rule" and not note.startswith(_SAW_NOTHING)):
-            working.add(title)
-        elif note.startswith("matched nothing"):
-            silent[title] = note
-        else:
-            silent[title] = f"saw nothing ({note or 'no site gave it a tensor'})"
+    for counts in run.counts:
+        is_at_work = counts.kind == "rule" and counts.state in (State.WATCHING, State.STOPPED)
+        if counts.fired or is_at_work or counts.state == State.COMPILED:
+            working.add(counts.title)
+        elif counts.state == State.UNMATCHED:
+            silent[counts.title] = counts.note or "matched nothing"
+        elif counts.state != State.OFF:
+            silent[counts.title] = f"saw nothing ({counts.note or 'no site gave it a tensor'})"
     return {title: reason for title, reason in silent.items() if title not in working}
 
 
@@ -103,7 +125,7 @@ def _dropped(run: RunReader) -> dict[str, int]:
         SELECT cause, sum(count)::BIGINT AS count FROM events
         WHERE kind = 'dropped' AND {run.scope} GROUP BY cause
     """
-    return {row["cause"]: row["count"] for row in run.rows(sql)}
+    return dict(run.rows(sql))
 
 
 def _extent(run: RunReader, *, sites_lost: bool) -> _Extent:
@@ -113,14 +135,13 @@ def _extent(run: RunReader, *, sites_lost: bool) -> _Extent:
         FROM ({" UNION ALL ".join(tables)}) WHERE rank IS NOT NULL
         GROUP BY config ORDER BY min(time)
     """
-    rows = run.rows(sql)
-    steps = [*rows, *run.rows(f"SELECT max(step) AS last_step FROM stats WHERE {run.scope}")]
-    sites = [ListedSite(name, s["type"] or "", s["source"] or "") for name, s in run.sites.items()]
+    rows = list(run.rows(sql))
+    last_steps = run.values(f"SELECT max(step) FROM stats WHERE {run.scope}")
     return _Extent(
-        [row["config"] for row in rows],
-        sorted({rank for row in rows for rank in row["ranks"]}),
-        max(row["last_step"] or 0 for row in steps),
-        None if sites_lost else sites,
+        [config for config, _, _ in rows],
+        sorted({rank for _, ranks, _ in rows for rank in ranks}),
+        max(step or 0 for step in [*last_steps, *(step for _, _, step in rows)]),
+        None if sites_lost else list(run.sites.values()),
     )
 
 
@@ -148,6 +169,6 @@ def _switched_off(run: RunReader, section: Probe | Rule, extent: _Extent) -> str
         return f"is for other runs ({', '.join(section.runs)})"
     if not any(covers(section.ranks, rank) for rank in extent.ranks):
         return f"is for other ranks ({format_ranges(section.ranks)})"
-    if isinstance(section, Probe) and not stores_statistics(section):
+    if isinstance(section, Probe) and not shows_nan(section):
         return 'stores no statistics; add "stats" to its actions'
     return None

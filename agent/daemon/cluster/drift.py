@@ -13,6 +13,7 @@ from debug_agent.agent.config.units import covers
 from debug_agent.agent.daemon.cluster.compare import Drift, first_drift
 from debug_agent.agent.daemon.cluster.fingerprints import FingerprintStamp, RankFingerprints
 from debug_agent.agent.daemon.cluster.notes import Alarm, FiringVerdict
+from debug_agent.diagnosis.drift.rule import Difference
 
 MAX_BYTES = 32 << 20
 QUIET_SECONDS = 1.0
@@ -144,15 +145,13 @@ def _alarm(stamp: FingerprintStamp, drift: Drift) -> Alarm:
     if len(drift.compared) == 1:
         who = f"between the devices of rank {ranks}"
     size = f"by {drift.difference:.3g} relative" if drift.difference else "in its checksum"
-    details = {
-        "when": "rank_drift",
-        "kind": "rank_drift",
-        "tensor": tensor,
-        "path": path,
-        "ranks": drift.ranks,
-        "compared": len(drift.compared),
-        "difference": drift.difference if math.isfinite(drift.difference) else "Infinity",
-    }
+    evidence = Difference(
+        tensor=tensor,
+        path=path,
+        ranks=drift.ranks,
+        compared=len(drift.compared),
+        difference=drift.difference if math.isfinite(drift.difference) else "Infinity",
+    )
     what = f"{tensor} {path!r}" if path else tensor
     return Alarm(
         rule=stamp.rule,
@@ -163,5 +162,5 @@ def _alarm(stamp: FingerprintStamp, drift: Drift) -> Alarm:
         started=stamp.origin.started,
         site=site,
         message=f"the {what} of {site} differs {who}, {size}",
-        details=json.dumps(details),
+        details=json.dumps(evidence.details("rank_drift")),
     )

@@ -37,7 +37,7 @@ def ending(made, *processes, **stamp):
 )
 def test_the_rank_that_died_first(tmp_path, processes, first, state):
     found = ending(Made(tmp_path), *processes)
-    assert (found.fault and found.fault["rank"], found.ended["state"]) == (first, state)
+    assert (found.fault and found.fault["rank"], found.ended.state) == (first, state)
 
 
 def test_a_rank_that_left_early_is_the_cause(tmp_path):
@@ -66,7 +66,7 @@ def test_a_restart_that_finishes_leaves_the_run_finished(tmp_path):
     ending(made := Made(tmp_path), RAISED)
     made.add("events", [event("config", "applied", attempt=1)])
     found = ending(made, FINISHED, attempt=1)
-    assert (found.fault["attempt"], found.ended["state"]) == (0, "finished")
+    assert (found.fault["attempt"], found.ended.state) == (0, "finished")
 
 
 @pytest.mark.parametrize(("began", "sure"), [([5, 9], True), ([-5, 9], False), ([9, 5], True)])

@@ -131,7 +131,7 @@ def test_a_rank_is_slow_only_with_evidence(run, usual, other, slow):
         span = {"rank": rank, "site": "x", "phase": "forward"}
         durations = enumerate(round(time * MILLISECOND) for time in times)
         run.add("spans", [span | {"step": step, "duration_ns": ns} for step, ns in durations])
-    assert [found["rank"] for found in run.why().slow_ranks] == slow
+    assert [found.rank for found in run.why().slow_ranks] == slow
 
 
 def test_an_earlier_attempts_fault_is_told_from_the_latest(run):
@@ -141,14 +141,14 @@ def test_an_earlier_attempts_fault_is_told_from_the_latest(run):
     assert found.lines()[2].endswith("The latest, attempt 1, has no fault in what was watched.")
     assert found.as_json()["latest_attempt"] == {"attempt": 1, "fault": None}
     found = run.steps(5, nan=5).why()
-    assert (found.fault["step"], found.latest_attempt["fault"]["step"]) == (3, 5)
+    assert (found.fault["step"], found.latest_attempt.fault.step) == (3, 5)
     assert "attempt 1, has a fault of its own: NaN at step 5" in found.lines()[2]
     assert "attempt 2, has no verdict" in run.start("[store]", attempt=2).why().lines()[2]
 
 
 def test_a_rank_that_the_rerun_no_longer_has_belongs_to_the_earlier_attempt(run):
     run.start(ALL).steps(0).start(ALL, rank=1).steps(0, nan=0)
-    assert run.start(ALL, attempt=1).steps(0).why().latest_attempt["fault"] is None
+    assert run.start(ALL, attempt=1).steps(0).why().latest_attempt.fault is None
 
 
 def test_a_rank_that_the_rerun_has_added_belongs_to_the_latest_attempt(run):

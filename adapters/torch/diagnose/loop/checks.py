@@ -19,6 +19,7 @@ from debug_agent.adapters.torch.diagnose.peeks import Peeks
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.modules.ops import user_frames
 from debug_agent.diagnosis.finding import Finding
+from debug_agent.diagnosis.loop.evidence import Mistake
 from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE
 
 FOR_EACH_OPTIMIZER = (Uncleared, NeverStepped, NoUpdate, StateReset, WithoutGradient)
@@ -138,10 +139,10 @@ class LoopChecks:
         if (message, is_fault) in self._reported and not details.pop("repeats", False):
             return
         self._reported.add((message, is_fault))
-        frames = "\n".join(details.pop("frames", None) or user_frames())
-        details["parameters"] = details.get("parameters", [])[:MAX_PARAMETERS_STORED]
-        details |= {"check": check, "advice": advice}
-        finding = Finding(message, details, frames=frames, event="rule" if is_fault else "notice")
+        frames = details.get("frames") or user_frames()
+        parameters = details.get("parameters", [])[:MAX_PARAMETERS_STORED]
+        mistake = Mistake(check=check, advice=advice, parameters=parameters)
+        finding = Finding("training_loop", message, mistake, is_fault=is_fault, frames=frames)
         for state in self._due():
             if state.rule and check in state.rule.checks:
                 self._rules.report(state, finding)

@@ -1,0 +1,1 @@
+"""A process that raised or was killed, and which of several ranks died first."""

@@ -1,0 +1,1 @@
+"""Time that a run loses, such as to a rank that is slower than the others."""
