@@ -21,6 +21,7 @@ from typing import Any
 
 from debug_agent.adapters.core.base import switches
 from debug_agent.adapters.core.base.blocks import contextmanager, nested
+from debug_agent.adapters.core.base.budget import Lease
 from debug_agent.adapters.core.base.frames import Library, is_ours, line_of
 from debug_agent.adapters.core.base.guard import Guard, is_from_signal_handler
 from debug_agent.adapters.core.base.imports import ImportWatcher
@@ -31,7 +32,7 @@ from debug_agent.adapters.core.base.worker import Worker
 from debug_agent.adapters.core.model.audits import Audits
 from debug_agent.adapters.core.model.clock import StepRef
 from debug_agent.adapters.core.model.identity import Placement
-from debug_agent.adapters.core.model.plan import ListingOptions, Probe, Rule
+from debug_agent.adapters.core.model.plan import ListingOptions, Plan, Probe, Rule
 from debug_agent.adapters.core.model.probes import Probes, ProbeState, explain_skip
 from debug_agent.adapters.core.model.requests import TENSOR_ACTIONS, SiteRequest, TensorRequest
 from debug_agent.adapters.core.model.sites import ROOT, Site, Sites
@@ -56,7 +57,7 @@ from debug_agent.adapters.core.runtime.steps import Steps
 from debug_agent.adapters.core.session import session
 from debug_agent.adapters.core.transport.outbox import QUEUE_FULL
 from debug_agent.adapters.native import DTYPES, summarize, summarize_array
-from debug_agent.adapters.native._kernel import HostReader, increment
+from debug_agent.adapters.native._kernel import Budget, HostReader, increment
 from debug_agent.protos.selectors import Selector
 
 __all__ = [
@@ -67,6 +68,7 @@ __all__ = [
     "Adapter",
     "ArrayAdapter",
     "Audits",
+    "Budget",
     "Callbacks",
     "Cause",
     "Copied",
@@ -79,12 +81,14 @@ __all__ = [
     "Kind",
     "Later",
     "Layout",
+    "Lease",
     "Library",
     "ListingOptions",
     "Notes",
     "Observation",
     "Patches",
     "Placement",
+    "Plan",
     "Probe",
     "ProbeState",
     "Probes",

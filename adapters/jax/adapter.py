@@ -6,15 +6,18 @@ from contextlib import nullcontext
 from typing import Any
 
 import jax
-import numpy as np
 from numpy.typing import NDArray
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.compiler import Compiler
+from debug_agent.adapters.jax.lower.abilities import wants_no_taps
 from debug_agent.adapters.jax.lower.untied import explain_untied
 from debug_agent.adapters.jax.replay.replays import Replays
 from debug_agent.adapters.jax.run.delivery import Delivery
+from debug_agent.adapters.jax.run.history import History, copy_of
 from debug_agent.adapters.jax.run.launches import Launches
+from debug_agent.adapters.jax.run.observer import Observers
+from debug_agent.adapters.jax.run.sentinel import Sentinel, on_host
 from debug_agent.adapters.jax.trace import linen
 from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry, Segment
 from debug_agent.adapters.jax.trace.steps import StepCounter
@@ -70,11 +73,15 @@ class JaxAdapter(Adapter):
         delivery = Delivery(
             runtime.recorder, runtime.tensors, runtime.notes, self._replays.start_for_loss
         )
+        recorder, reader, modules = runtime.recorder, runtime.reader, self.tracing.modules
+        modules.names_only = wants_no_taps(steps.plan)
         self._launches = Launches(
-            guard, steps, counter, runtime.recorder, runtime.sites, delivery, runtime.reader
+            guard, steps, counter, recorder, runtime.sites, delivery, reader, modules
         )
+        sentinel = Sentinel(recorder, runtime.rules, delivery, reader, self._replays.trace_back)
+        self._observers = Observers(self._launches, History(), sentinel)
         self._compiler = Compiler(
-            guard, steps, runtime.sites, runtime.explainer, self.tracing, self._launches
+            guard, steps, runtime.sites, runtime.explainer, self.tracing, self._observers
         )
         self._compiler.install(runtime.frameworks.patches)
         self._recompiles: list[str] = []
@@ -92,6 +99,8 @@ class JaxAdapter(Adapter):
         self.tracing.everything, self._late = True, LATE
 
     def inspect(self, value: Any, site: Site, extras: tuple[Any, ...]) -> Any:
+        if self._leaves_trace_alone():
+            return value
         # With several hosts, a probe for another rank may need a launch here too.
         if site.request is None and not (site.probes and _has_peers()) and compat.is_eager():
             return value
@@ -109,7 +118,7 @@ class JaxAdapter(Adapter):
         if named:
             self.runtime.recorder.count(named)
         with (
-            compat.setting(SCOPE, scopes.prefix.get()),
+            compat.setting(SCOPE, "" if self._leaves_trace_alone() else scopes.prefix.get()),
             compat.named_scope(Segment(site.name, "scope", source=site.source)),
             jax.profiler.TraceAnnotation(site.name) if named else nullcontext(),
         ):
@@ -119,16 +128,15 @@ class JaxAdapter(Adapter):
         if isinstance(tensor, jax.core.Tracer) or not isinstance(tensor, jax.Array):
             self.runtime.guard.report(TRACED_NOTE)
             return lambda _deliver, lost: lost(TRACED_NOTE)
-        with compat.no_mesh():  # a copy, since the program may donate the original
-            copy = jax.device_put(tensor.addressable_data(0), may_alias=False)
-        reader = self.runtime.reader
-        return lambda deliver, _: reader.submit(lambda: deliver(np.asarray(jax.device_get(copy))))
+        (copy,) = copy_of([tensor])  # the program may donate the original
+        return lambda deliver, _: self.runtime.reader.submit(lambda: deliver(on_host(copy)))
 
     def replay(self, suspect: Suspect) -> Replay | None:
         return self._replays.start(suspect.readings, suspect.seen[:4])
 
     def await_replays(self, patience: float) -> None:
         self._replays.wait(patience)
+        self.runtime.reader.drain(patience)  # a rule that has fired meanwhile may be dumping
 
     def rebind(self) -> None:
         steps = self.runtime.steps
@@ -140,6 +148,13 @@ class JaxAdapter(Adapter):
         # With several hosts, even unneeded taps outdate a program: a host that happened to compile
         # again would drop them, and then run another program than the rest.
         stale = {p: p.outdated_by(steps, _has_peers()) for p in list(self._compiler.programs)}
+        if (modules := self.tracing.modules).names_only != wants_no_taps(steps.plan):
+            modules.names_only = not modules.names_only
+            tapped = (s.probe for s in self.runtime.sites.probes if not s.probe.budget)
+            asking = {probe.name for probe in tapped if probe.tensors}
+            stale = dict.fromkeys(stale, asking or {""})
+            if self._compiler.has_traced:
+                jax.clear_caches()
         if names := ", ".join(sorted({program.name for program, why in stale.items() if why})):
             probes = ", ".join(sorted({name for why in stale.values() for name in why if name}))
             change = f"{probes} needed taps that {names} lacked"
@@ -150,10 +165,11 @@ class JaxAdapter(Adapter):
             self._compiler.programs.clear()
             jax.clear_caches()
 
-    def end_step(self) -> None:
-        self.flush()
-
     def flush(self) -> None:
+        self._observers.check_latest()
+        self.end_step()
+
+    def end_step(self) -> None:
         self._compiler.compilations.settle()
         if not self._compiler.is_explained:
             self._compiler.is_explained = True
@@ -180,6 +196,11 @@ class JaxAdapter(Adapter):
     def close(self) -> None:
         self.tracing.modules.close()
         self._replays.close()
+        self._observers.history.heads.clear()
+        self._observers.unchecked = None
+
+    def _leaves_trace_alone(self) -> bool:
+        return self.tracing.modules.names_only and compat.is_staging()
 
     def _record_concrete(self, tap: Tap, x: jax.Array) -> None:
         if self.runtime.steps.closed:

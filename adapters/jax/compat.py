@@ -3,15 +3,14 @@
 import copy
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from importlib import import_module
 from itertools import islice
 from traceback import walk_stack
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -105,7 +104,7 @@ _FOR_FAST_PATH = {
     "tree_util.pytree": None,
     "tree_util.tracing_registry": None,
 }
-"""Without these, a program with a hidden output is dispatched from Python, which is only slower."""
+"""Without these, a watched program is dispatched from Python, which is only slower."""
 
 
 def _incompatibility(used: Mapping[str, str | None]) -> str:
@@ -268,30 +267,7 @@ def process() -> tuple[int, int] | None:
     return None if state.client is None else (state.process_id, state.num_processes)
 
 
-class AfterCall(threading.local):
-    """Passes the next fast-path call of `jit` to `receive`, through `jax_debug_nans`'s hook."""
-
-    def __init__(self, receive: Callable[[Any, Sequence[Any], dict[str, Any]], None]) -> None:
-        self._receive = receive
-        self._replaced: list[Any] = []
-
-    def request(self) -> None:
-        if not self._replaced:
-            self._replaced.append(api._post_hook_state.swap_local(self._hook))
-
-    def cancel(self) -> None:
-        if self._replaced:
-            api._post_hook_state.set_local(self._replaced.pop())
-
-    def _hook(self, function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        self.cancel()
-        theirs = api._post_hook_state.value
-        self._receive(function, args, kwargs)
-        if theirs is not None:
-            theirs(function, args, kwargs, results)
-
-
-def without_statics(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _without_statics(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """A jitted function's arguments without the static ones. Their leaves are the program's."""
     if (options := getattr(function, "_jit_info", None)) is None:  # compiled ahead of time
         return args, kwargs
@@ -325,17 +301,12 @@ pxla.shard_arg_handlers[Argument] = lambda arguments, shardings, *_: [
 ]
 
 
-def hide_extras(
-    whole: Any, argument: Argument, collect: Callable[[jax.Array], None] | None, guard: Guard
-) -> Any:
-    """A copy of the lowering `whole` that hides our extra argument and output from the caller.
-
-    If `collect` is given, it receives the first output of each launch.
-    """
+def hide_extras(whole: Any, argument: Argument, has_output: bool) -> Any:
+    """A copy of the lowering `whole` that hides our extra argument and output from the caller."""
     position, visible = len(whole.const_args), copy.copy(whole)
     visible.const_args = [*whole.const_args, argument]
     visible.compile_args = shown = dict(whole.compile_args)
-    for key in ("global_out_avals", "out_shardings", "out_layouts") if collect else ():
+    for key in ("global_out_avals", "out_shardings", "out_layouts") if has_output else ():
         shown[key] = shown[key][1:]
     live, every = list(shown["global_in_avals"]), list(shown["all_args_info"].in_avals)
     del live[position], every[position]
@@ -346,7 +317,7 @@ def hide_extras(
     def compile_visible(*args: Any, **kwargs: Any) -> Any:
         executable = whole.compile(*args, **kwargs)
         _keep_argument_open(executable, position)
-        return executable if collect is None else Collecting(executable, collect, guard)
+        return executable
 
     visible.compile = compile_visible
     return visible
@@ -386,43 +357,104 @@ def put_each(aval: Any, sharding: Any, rows: Sequence[Any], devices: Sequence[An
     return pxla.batched_device_put(aval, sharding, pieces, devices)
 
 
-# The hidden output. JAX launches an executable in three ways, and each must take it off.
+# Seeing launches. JAX launches an executable in three ways, and each must show us its arguments
+# and results, and take off the hidden output if there is one.
+
+Rerun = Callable[[Sequence[Any]], Sequence[Any]]
+"""Runs an executable on flat arguments, unobserved."""
 
 
-class Collecting(_Executable):
-    """An executable whose first output goes to `collect` in place of the caller.
+class LaunchObserver(Protocol):
+    def collect(self, hidden: jax.Array) -> None: ...
+    def is_wanted(self) -> bool: ...
+    def around(self, call: Callable[[], Any], arguments: Any, rerun: Rerun | None) -> Any: ...
+    def after(self, arguments: Any, results: Any, rerun: Rerun | None) -> bool: ...
 
-    Its `unsafe_call` is a plain function, for which JAX builds no fast path. So wherever we do not
-    build one ourselves, JAX launches it from Python, and never meets the extra output.
-    """
 
-    def __init__(self, whole: Any, collect: Callable[[jax.Array], None], guard: Guard) -> None:
+def observe(
+    computation: Any, observer: LaunchObserver, has_output: bool, is_pure: bool, guard: Guard
+) -> None:
+    """Has `observer` see each launch of what `computation` compiles to, which stays the same."""
+    compile_whole, consts = computation.compile, computation.const_args
+    is_pure &= not computation.compile_args["host_callbacks"]
+
+    @lru_cache(maxsize=1)
+    def observed(whole: Any) -> Any:
+        def rerun(args: Sequence[Any]) -> Any:
+            return whole.unsafe_call(*whole.shard_const_args(consts), *args)[has_output:]
+
+        with guard:
+            # A second thread must not launch on several devices: collectives could deadlock.
+            may_rerun = is_pure and len(whole.xla_executable.local_devices()) == 1
+            may_rerun = may_rerun and jax.process_count() == 1
+            return Observed(whole, observer, len(consts), has_output, may_rerun and rerun, guard)
+        return whole
+
+    computation.compile = lambda *args, **kwargs: observed(compile_whole(*args, **kwargs))
+
+
+class Observed(pxla.MeshExecutable):
+    """Its `unsafe_call` is a plain function, for which JAX builds no fast path. So wherever we do
+    not build one ourselves, JAX launches it from Python, and never meets the hidden output."""
+
+    def __init__(
+        self,
+        whole: Any,
+        observer: LaunchObserver,
+        consts: int,
+        has_output: bool,
+        rerun: Any,
+        guard: Guard,
+    ) -> None:
         for name in pxla.MeshExecutable.__slots__:
             setattr(self, name, getattr(whole, name))
         for name in ("out_avals", "_out_shardings", "_xla_out_layouts"):
-            setattr(self, name, getattr(whole, name)[1:])
-        self._whole, self._collect, self._guard = whole, collect, guard
+            setattr(self, name, getattr(whole, name)[has_output:])
+        self._whole, self._observer, self._consts = whole, observer, consts
+        self._has_output, self._rerun, self._guard = has_output, rerun or None, guard
+
+    def shard_const_args(self, const_args: Sequence[Any]) -> Any:
+        return self._whole.shard_const_args(const_args)
 
     @property
     def unsafe_call(self) -> Callable[..., Any]:
         return self._launch
 
-    def _launch(self, *args: Any) -> list[Any]:
-        hidden, *results = self._whole.unsafe_call(*args)
-        self._collect(hidden)
-        return list(results)
+    def _launch(self, *args: Any) -> Any:
+        def call() -> list[Any]:
+            results = list(self._whole.unsafe_call(*args))
+            if self._has_output:
+                self._observer.collect(results.pop(0))
+            return results
+
+        return self._observer.around(call, args[self._consts :], self._rerun)
 
     def create_cpp_call(self, params: Any) -> Any:
         """The fast path of a program that was compiled ahead of time."""
-        launch, collect = None, self._collect
+        launch: Any = None
         with self._guard:
             if not params.is_high:
-                trees = tree_util.tracing_registry
+                trees, tree = tree_util.tracing_registry, params.out_tree
                 native: Any = tree_util
-                both = native.pytree.treedef_tuple(trees, [trees.flatten(0)[1], params.out_tree])
-                params = params._replace(executable=self._whole, out_tree=both)
-                launch = self._whole.create_cpp_call(params)
-        return launch and (lambda *args, **kwargs: _take_off(collect, launch(*args, **kwargs)))
+                if self._has_output:
+                    tree = native.pytree.treedef_tuple(trees, [trees.flatten(0)[1], tree])
+                launch = self._whole.create_cpp_call(
+                    params._replace(executable=self._whole, out_tree=tree)
+                )
+
+        def call(args: Any, kwargs: Any) -> Any:
+            results = launch(*args, **kwargs)
+            if self._has_output:
+                hidden, results = results
+                self._observer.collect(hidden)
+            return results
+
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if not self._observer.is_wanted():
+                return call(args, kwargs)
+            return self._observer.around(partial(call, args, kwargs), (args, kwargs), self._rerun)
+
+        return launch and observed
 
     def fast_path(
         self, build: Callable[..., Any], tree: Any, args: Any, results: Any, *rest: Any, **more: Any
@@ -430,28 +462,44 @@ class Collecting(_Executable):
         """The fast path of `jit`. `build` is the original of `FAST_PATH`."""
         if (data := build(self._whole, tree, args, results, *rest, **more)) is None:
             return None
-        outputs = _Outputs(self._collect, jax.tree.unflatten(tree, results))
+        outputs = _Outputs([*[0] * self._has_output, jax.tree.unflatten(tree, results)], self)
         return data._replace(
             out_pytree_def=tree_util.dispatch_registry.flatten(outputs, None)[1],
-            out_avals=[self._whole.out_avals[0], *data.out_avals],
-            out_committed=[True, *data.out_committed],
+            out_avals=[*self._whole.out_avals[: self._has_output], *data.out_avals],
+            out_committed=[*[True] * self._has_output, *data.out_committed],
         )
+
+    def unflatten(self, outputs: Sequence[Any]) -> Any:
+        """JAX calls this as a fast launch returns, and next the hook of `jax_debug_nans`, which is
+        the only place where it shows the arguments."""
+
+        def hook(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+            state.set_local(replaced)
+            if results is outputs[-1]:  # or a signal handler has cut in
+                arguments = _without_statics(function, args, kwargs)
+                if self._observer.after(arguments, results, self._rerun):
+                    function._clear_cache()
+            if (theirs := state.value) is not None:
+                theirs(function, args, kwargs, results)
+
+        if self._has_output:
+            self._observer.collect(outputs[0])
+        with self._guard:
+            if self._observer.is_wanted():
+                state = api._post_hook_state
+                replaced = state.get_local()
+                state.set_local(hook)
+        return outputs[-1]
 
 
 class _Outputs:
-    """A pytree node of the hidden output and the results, which unflattens to the results alone."""
+    """A pytree node around a launch's outputs, which unflattens to its results alone."""
 
-    def __init__(self, collect: Callable[[jax.Array], None], results: Any) -> None:
-        self.flattened = (0, results), collect
-
-
-def _take_off(collect: Callable[[jax.Array], None], outputs: Any) -> Any:
-    hidden, results = outputs
-    collect(hidden)
-    return results
+    def __init__(self, outputs: list[Any], executable: Observed) -> None:
+        self.flattened = outputs, executable
 
 
-jax.tree_util.register_pytree_node(_Outputs, lambda node: node.flattened, _take_off)
+jax.tree_util.register_pytree_node(_Outputs, lambda node: node.flattened, Observed.unflatten)
 
 
 # Lowering

@@ -17,9 +17,10 @@ from debug_agent.adapters.jax.explain import Compilations, static_arguments
 from debug_agent.adapters.jax.lower.arming import Arming
 from debug_agent.adapters.jax.lower.chaining import chain_taps
 from debug_agent.adapters.jax.lower.lowering import Lowering
+from debug_agent.adapters.jax.lower.outputs import choose_outputs
 from debug_agent.adapters.jax.lower.program import Program
-from debug_agent.adapters.jax.run.holding import size_of
-from debug_agent.adapters.jax.run.launches import Dispatcher, Launches
+from debug_agent.adapters.jax.run.launches import Dispatcher
+from debug_agent.adapters.jax.run.observer import Observer, Observers
 from debug_agent.adapters.jax.sources import is_ours, is_own_function, library
 from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry, is_differentiated
 from debug_agent.adapters.jax.trace.taps import TAP
@@ -43,26 +44,28 @@ class Compiler:
         sites: Sites,
         explainer: Explainer,
         tracing: Tracing,
-        launches: Launches,
+        observers: Observers,
     ) -> None:
         self.incompatibility = ""
         """The last sign that this JAX is not as we expect, for `status`."""
         self.compilations = Compilations(explainer, steps)
         self.programs: WeakKeys[Program, None] = WeakKeys()
+        self.has_traced = False
         self.is_explained = True
         """Whether `status` knows what the programs lack, under the current plan."""
         self._guard = guard
         self._steps = steps
         self._sites = sites
         self._tracing = tracing
-        self._launches = launches
+        self._observers = observers
+        self._launches = observers.launches
 
     def install(self, patches: Patches) -> None:
         patches.wrap(*compat.TRACE, self._trace)
         patches.wrap(*compat.LOWER, self._lower)
         patches.wrap(*compat.VJP, self._tracing.differentiate)
         if incompatibility := compat.why_no_fast_path():
-            self.incompatibility = f"{incompatibility}, so the portable path is dispatched slowly"
+            self.incompatibility = f"{incompatibility}, so programs are dispatched slowly"
         else:
             patches.wrap(*compat.FAST_PATH, self._fast_path)
 
@@ -75,14 +78,16 @@ class Compiler:
         with self._guard:
             explained = compat.is_eager() and not is_ours(info.func_src_info)
             own = is_own_function(info.func_src_info)
+            if explained or (own and not is_ours(info.func_src_info)):
+                self._steps.wake()  # the plan decides how to trace
         if own:
+            self.has_traced = True
             with self._tracing.jitting(fun) as traced:
                 result = trace(traced, options, mesh, info, *rest)
         else:
             result = trace(fun, options, mesh, info, *rest)
         if explained:
             with self._guard:
-                self._steps.wake()
                 avals, args, kwargs = rest
                 statics, took = static_arguments(options, args, kwargs), time.perf_counter_ns()
                 self.compilations.traced(fun, info, avals, statics, took - began)
@@ -91,9 +96,7 @@ class Compiler:
     def _fast_path(
         self, build: Callable[..., Any], executable: Any, *rest: Any, **more: Any
     ) -> Any:
-        with self._guard:
-            self._launches.holding.dispatched(rest[1])
-        if isinstance(executable, compat.Collecting):
+        if isinstance(executable, compat.Observed):
             with self._guard:
                 return executable.fast_path(build, *rest, **more)
         return build(executable, *rest, **more)
@@ -101,41 +104,44 @@ class Compiler:
     def _lower(
         self, lower: Callable[..., Any], closed: ClosedJaxpr, *arguments: Any, **options: Any
     ) -> Any:
-        def plain() -> Any:
+        def plain(closed: ClosedJaxpr = closed) -> Any:
             computation = lower(closed, *arguments, **options)
             with guard:
                 compat.forget_effect(computation, TAP)
             return computation
 
-        def with_taps(chained: ClosedJaxpr, gate_vector: Any, collect: Any) -> Any:
-            whole = lowering.with_extras(chained, bool(collect))
-            compat.forget_effect(whole, TAP)
-            return self._compiling_or(plain, compat.hide_extras(whole, gate_vector, collect, guard))
+        def watched(program: Program) -> Any:
+            if program.points:
+                computation, dispatcher = self._with_taps(lowering, program)
+            else:
+                computation, dispatcher = plain(lowering.untapped()), None
+            observer = Observer(self._observers, program, dispatcher)
+            has_output = dispatcher is not None and dispatcher.has_output
+            is_pure = not closed.effects - {TAP}
+            compat.observe(computation, observer, has_output, is_pure, guard)
+            return self._compiling_or(plain, computation)
 
         if sources.thread.in_own_work:
             return lower(closed, *arguments, **options)
-        guard, began, rewritten = self._guard, time.perf_counter_ns(), None
+        guard, began, program = self._guard, time.perf_counter_ns(), None
         lowering, for_export = Lowering(lower, closed, arguments, options), True
         with guard:
             if not (for_export := options["lowering_parameters"].for_export):
                 self._steps.wake()
-                rewritten = self._rewrite(lowering)
+                program = self._analyze(lowering)
         if for_export:
             return plain()
-        if rewritten is None:
+        if program is None:
             computation = plain()
         else:
-            computation = self._with_fallback(partial(with_taps, *rewritten), plain)
+            computation = self._with_fallback(partial(watched, program), plain)
         with guard:
             if not is_ours(closed.jaxpr.debug_info.func_src_info):
                 self._time(computation, closed, arguments[2], time.perf_counter_ns() - began)
         return computation
 
-    def _rewrite(self, lowering: Lowering) -> tuple[Any, ...] | None:
-        """The program with chained taps, its hidden argument, and what takes its hidden output.
-
-        None if the program needs no change.
-        """
+    def _analyze(self, lowering: Lowering) -> Program | None:
+        """Finds a program's sites, and chooses its taps. None if it is not to be watched."""
         closed, name, donated = lowering.program(), lowering.name, lowering.donated()
         jaxpr, backend = closed.jaxpr, self._launches.backend
         # Outside `jit`, the backward pass is lowered separately, and must not count as a step.
@@ -154,19 +160,27 @@ class Compiler:
         program.differentiates = found.differentiates
         program.trains = found.differentiates or is_differentiated(compat.current_name_stack())
         program.has_modules = any(entry.kind == "module" for entry in found.entries)
-        program.argument_types, program.donates = closed.in_avals, any(donated)
-        program.argument_bytes = size_of(closed.in_avals)
+        program.donated, program.results = donated, len(jaxpr.outvars)
         parameters = Parameters(pruned := prune(jaxpr), found, lowering.shardings())
-        armed = Arming(self._sites, self._steps, program, library(), parameters).run(pruned, found)
+        arming = Arming(self._sites, self._steps, program, library(), parameters)
+        program.jaxpr = ClosedJaxpr(arming.run(pruned, found), closed.consts)
         program.batch = {i: name for i, name in parameters.batch().items() if not donated[i]}
-        program.jaxpr = ClosedJaxpr(armed, closed.consts)
-        target, journal = backend.target(program)
-        gate_vector = np.zeros(target.vector_words, np.int32).view(compat.Argument)
-        gate_vector.supply = dispatcher = Dispatcher(self._launches, program, target, journal)
+        if program.counts_steps:
+            choose_outputs(program, pruned, parameters, arming.losses)
         self.programs[program] = None
         self.is_explained = False
-        chained = ClosedJaxpr(chain_taps(armed, target), closed.consts)
-        return chained, gate_vector, dispatcher.collect if target.has_output else None
+        return program
+
+    def _with_taps(self, lowering: Lowering, program: Program) -> tuple[Any, Dispatcher]:
+        """Lowers the program with chained taps, and hides its extra argument and output."""
+        assert program.jaxpr is not None
+        target, journal = self._launches.backend.target(program)
+        gate_vector = np.zeros(target.vector_words, np.int32).view(compat.Argument)
+        gate_vector.supply = dispatcher = Dispatcher(self._launches, program, target, journal)
+        chained = ClosedJaxpr(chain_taps(program.jaxpr.jaxpr, target), program.jaxpr.consts)
+        whole = lowering.with_extras(chained, target.has_output)
+        compat.forget_effect(whole, TAP)
+        return compat.hide_extras(whole, gate_vector, target.has_output), dispatcher
 
     def _compiling_or(self, plain: Callable[[], Any], computation: Any) -> Any:
         """Has `computation` turn into `plain()` if it fails to compile."""

@@ -11,6 +11,7 @@ from debug_agent.protos.health import HEALTH_FIGURES, Figure
 from debug_agent.protos.selectors import Pattern, Ranges, Selector
 
 _UNKNOWN = "which this process's debug-agent does not know; install the agent's version there"
+_NOTHING = "(?!)"
 
 
 class PlanError(ValueError):
@@ -187,7 +188,7 @@ class Plan:
             queue_row_bytes=message.queue_row_bytes,
             queue_tensor_bytes=message.queue_tensor_bytes,
             explain=Explain.decode(message.explain),
-            arm=Pattern.decode(message.arm or "(?!)") if message.HasField("arm") else None,
+            arm=Pattern.decode(message.arm or _NOTHING) if message.HasField("arm") else None,
             graphs=tuple(map(ListingOptions.decode, message.graphs)),
             rules=tuple(map(Rule.decode, message.rules)),
             from_step=message.from_step if message.HasField("from_step") else None,
@@ -200,6 +201,10 @@ class Plan:
         """Whether any probe or rule that may shape a graph has `action`, even a disabled one."""
         probes = (*self.probes, *(rule.probe for rule in self.rules))
         return any(action in probe.actions and not probe.budget for probe in probes)
+
+    @property
+    def arms_nothing(self) -> bool:
+        return self.arm is not None and self.arm.regex.pattern == _NOTHING
 
     def arms(self, name: str, on_cpu: bool) -> bool:
         """Whether `[compile] arm` gives a site a gated tap when a graph is traced."""

@@ -57,7 +57,7 @@ class Parameters:
         self._jaxpr = jaxpr
         self._names = jaxpr.debug_info.safe_arg_names(len(jaxpr.invars))
         lineage = Lineage(jaxpr, found.start)
-        self._uses_float16 = lineage.uses_float16
+        self.uses_float16 = lineage.uses_float16
         self._successors = _successors(jaxpr, lineage.results)
         self._find_owners([mark for mark in lineage.marks if mark.entry.kind == "module"])
         self._find_gradients([m for m in lineage.marks if m.entry.kind and not m.is_differentiated])
@@ -77,6 +77,15 @@ class Parameters:
             for i, var in enumerate(self._jaxpr.invars if self.losses else ())
             if i not in state and _is_data(var.aval)
         }
+
+    @property
+    def replaces_arguments(self) -> bool:
+        return bool(self._successors)
+
+    def new_weights(self) -> dict[int, str]:
+        """The results that replace trained weights, by position, with the arguments' names."""
+        trained = (i for i, p in self.by_argument.items() if p.has_gradient and p.new is not None)
+        return {self._successors[argument]: self._name(argument) for argument in trained}
 
     def untied(self) -> set[str]:
         """For a program that differentiates: the kinds of its tensors that we cannot find."""
@@ -128,7 +137,7 @@ class Parameters:
                     self.gradients[mark.place], parameter.has_gradient = parameter, True
 
     def _name(self, argument: int) -> str:
-        return ".".join(_words(self._names[argument])) or str(argument)
+        return ".".join(words(self._names[argument])) or str(argument)
 
     def _unscaled(self, loss: Mark) -> tuple[Any, Any]:
         """Returns the loss without its scale, and the scale or None.
@@ -139,7 +148,7 @@ class Parameters:
         for (scale, ancestors), (other, _) in zip(loss.factors, loss.factors[::-1], strict=True):
             given = {i for i, d in ancestors.items() if not d.distance} - self.by_argument.keys()
             is_fixed = given or (isinstance(scale, Literal) and np.all(scale.val >= MIN_SCALE))
-            if given & self._successors.keys() or (self._uses_float16 and is_fixed):
+            if given & self._successors.keys() or (self.uses_float16 and is_fixed):
                 return other, scale
         return loss.value, None
 
@@ -147,7 +156,7 @@ class Parameters:
         """The other arguments that go into a new weight, and are replaced themselves."""
         others = sorted(ancestors.keys() & self._successors - self.by_argument.keys())
         for number, argument in enumerate(others):
-            name = _state_name(_words(self._names[argument]), _words(self._names[weight]))
+            name = _state_name(words(self._names[argument]), words(self._names[weight]))
             yield name or str(number), self._jaxpr.outvars[self._successors[argument]]
 
 
@@ -198,6 +207,6 @@ def _is_split(sharding: Any, axis: int | None) -> bool:
     return axis is not None and axis < len(spec) and spec[axis] is not None
 
 
-def _words(name: str) -> list[str]:
+def words(name: str) -> list[str]:
     """`state.params['up'][0]` gives state, params, up and 0."""
     return re.findall(r"\w+", name or "")

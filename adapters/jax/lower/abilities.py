@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 
 from debug_agent.adapters.jax.lower.gate_vectors import COUNT, EVERYTHING, SUMMARY, VALUE, gate_of
 from debug_agent.adapters.jax.trace.taps import NOTE, Tap
-from debug_agent.adapters.sdk import Probes, ProbeState, Rule, Selector, Site, SiteRequest, Steps
+from debug_agent.adapters.sdk import (
+    Plan,
+    Probes,
+    ProbeState,
+    Rule,
+    Selector,
+    Site,
+    SiteRequest,
+    Steps,
+)
 from debug_agent.diagnosis.nonfinite.origin import LOSS
 
 
@@ -37,7 +46,8 @@ class Abilities:
     def planned_gate(self, site: Site, tap: Tap) -> int:
         """Every bit that the plan can set in this tap's gate, on any rank and in any step."""
         if tap.tensor == NOTE:
-            return (COUNT | SUMMARY) * any(map(needs_loss, self.steps.plan.rules))
+            rules = (rule for rule in self.steps.plan.rules if not rule.probe.budget)
+            return (COUNT | SUMMARY) * any(map(needs_loss, rules))
         gate, probes = gate_of(self._request(site, tap), tap), self.planned_probes(site, tap)
         if any(state.rule and "dump" in state.rule.then for state in probes):
             gate |= VALUE  # a rule dumps what it could not hold in a later step
@@ -59,6 +69,12 @@ class Abilities:
 
     def _arms(self, site: Site) -> bool:
         return self.steps.plan.arms(site.name, self.on_cpu)
+
+
+def wants_no_taps(plan: Plan) -> bool:
+    """Whether only sections with a budget watch tensors, and `[compile] arm` reserves no tap."""
+    watching = [*plan.probes, *(r.probe for r in plan.rules if r.probe.tensors or needs_loss(r))]
+    return plan.arms_nothing and bool(watching) and all(probe.budget for probe in watching)
 
 
 def needs_loss(rule: Rule) -> bool:

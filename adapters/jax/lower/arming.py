@@ -12,6 +12,7 @@ from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.analyze import reductions
 from debug_agent.adapters.jax.analyze.attention import Logits, find_attention
 from debug_agent.adapters.jax.analyze.lineage import place_of
+from debug_agent.adapters.jax.analyze.losses import SCALE, Trail
 from debug_agent.adapters.jax.analyze.parameters import Parameter, Parameters
 from debug_agent.adapters.jax.analyze.scopes import Dataflow, Scopes
 from debug_agent.adapters.jax.analyze.shards import ManualSharding, ShardMap
@@ -50,6 +51,8 @@ class Arming:
     def __init__(
         self, sites: Sites, steps: Steps, program: Program, library: Library, parameters: Parameters
     ) -> None:
+        self.losses: dict[Var, Trail] = {}
+        """The values that are differentiated, and their loss scales."""
         self._parameters = parameters
         self._all_sites = sites
         self._abilities = Abilities(steps, program.on_cpu, program.portable)
@@ -121,6 +124,8 @@ class Arming:
         for key, var in zip(
             (LOSS, GRAD_SCALE), self._parameters.losses.get(place, ()), strict=False
         ):
+            if isinstance(var, Var):
+                self.losses[var] = Trail(self._line(eqn, around)) if key == LOSS else SCALE
             if var is not None:
                 root = self._sites[position.entry.chain()[0]]
                 sinks += self._arm(root, Tap(Visit(), NOTE, key), var, eqn, around)

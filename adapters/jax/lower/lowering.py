@@ -13,6 +13,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Var
 
 from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax.trace.jaxprs import without_taps
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ class Lowering:
         names = jaxpr.debug_info.safe_arg_names(len(jaxpr.invars))
         all_names = every.debug_info.safe_arg_names(len(every.in_avals))
         return _with_inputs(self.closed, invars, self.widen(names, all_names.__getitem__))
+
+    def untapped(self) -> ClosedJaxpr:
+        """The program as it would have been traced without us."""
+        jaxpr = without_taps(self.closed.jaxpr)
+        if jaxpr is self.closed.jaxpr:
+            return self.closed
+        if "kept_var_idx" in self.options:  # JAX has removed dead code, but taps kept some alive
+            jaxpr = compat.without_dead_code(jaxpr)
+        return ClosedJaxpr(jaxpr, self.closed.consts)
 
     def with_extras(self, closed: ClosedJaxpr, outputs: int) -> Any:
         """Lowers `program()` after it has gained a first argument, and `outputs` first outputs."""

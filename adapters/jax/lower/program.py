@@ -5,7 +5,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax.extend.core import ClosedJaxpr
+from numpy.typing import NDArray
 
 from debug_agent.adapters.jax.analyze.shards import ManualSharding
 from debug_agent.adapters.jax.lower.abilities import Abilities, op_selectors, planned
@@ -26,6 +28,33 @@ class Point:
     manual: ManualSharding | None = None
     line: str = ""
     """For a loss: the user's line that differentiates it."""
+
+
+@dataclass(frozen=True)
+class Output:
+    """A result that the sentinel may read: a loss, a new weight, or what a model returns."""
+
+    position: int
+    size: int
+    """In bytes."""
+    tensor: str
+    path: str
+    line: str | None = None
+    """For a loss: the user's line that differentiates it."""
+    trips: int = 1
+    """For a loss: how many of them a `scan` has stacked."""
+
+    @property
+    def phase(self) -> str:
+        return "forward" if self.tensor == "output" else "backward"
+
+    def losses(self, value: NDArray[Any]) -> list[float]:
+        """Under `vmap` or `shard_map` there are several at a time, and their mean counts."""
+        if self.line is None or value.size == 1:
+            return [] if self.line is None else [float(value.item())]
+        rows = value.astype(np.float64).reshape(1 if value.size % self.trips else self.trips, -1)
+        with np.errstate(invalid="ignore"):
+            return list(rows.mean(1).tolist())
 
 
 @dataclass(eq=False)
@@ -53,9 +82,15 @@ class Program:
     """The kinds that it trains with, but of which some or all were not found."""
     jaxpr: ClosedJaxpr | None = None
     """With its armed taps, for a replay."""
-    argument_types: Sequence[Any] = ()
-    argument_bytes: int = 0
-    donates: bool = False
+    donated: Sequence[bool] = ()
+    """For each argument."""
+    results: int = 0
+    outputs: list[Output] = field(default_factory=list)
+    """Losses first, and then the result that is best to check if only one can be."""
+    were_finite: set[int] = field(default_factory=set)
+    """The positions of the results that have been seen without NaN or inf."""
+    replaces_arguments: bool = False
+    returns_gradients: bool = False
     batch: dict[int, str] = field(default_factory=dict)
     """If it has a loss: the names of the arguments that hold its data, by position."""
 

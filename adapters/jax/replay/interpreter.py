@@ -10,6 +10,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.replay.origins import Origins, Value
+from debug_agent.adapters.jax.run.history import ON_OTHER_HOSTS
 from debug_agent.adapters.jax.trace.jaxprs import closed_bodies
 from debug_agent.adapters.jax.trace.name_stack import Position, ScopeEntry, is_differentiated
 from debug_agent.adapters.jax.trace.taps import sink_p
@@ -50,12 +51,14 @@ class Interpreter:
         self._wider = wider
         self._progress = progress
         self.has_gone_backward = False
+        self.results: list[Value] = []
+        """The program's, once it has run to its end."""
 
     def run(self, closed: ClosedJaxpr, arguments: Sequence[Any]) -> Iterator[tuple[int, Value]]:
         """Yields the index and the value of each tap as it is reached."""
         pairs = zip(arguments, closed.in_avals, strict=True)
         given = [self.origins.given(self._load(x, aval), True) for x, aval in pairs]
-        yield from self._call(closed, given, Where(Position(ScopeEntry())))
+        self.results = yield from self._call(closed, given, Where(Position(ScopeEntry())))
 
     def _call(self, closed: ClosedJaxpr, given: Sequence[Value], outer: Where) -> Any:
         jaxpr = closed.jaxpr
@@ -186,7 +189,7 @@ class Interpreter:
             raise CannotReplayError(f"the program uses a {aval}, which a replay must not touch")
         if isinstance(value, jax.Array) and not value.is_fully_addressable:
             if not value.is_fully_replicated:
-                raise CannotReplayError("some of the launch's arrays are on other hosts")
+                raise CannotReplayError(ON_OTHER_HOSTS)
             value = value.addressable_data(0)
         if _is_key(aval):
             return self._put(value)

@@ -71,7 +71,9 @@ class Origins:
         if is_new.any():
             mask = int(origins[is_new].min())
             was_given = mask != FINITE and self._all[mask % MASK].was_given
-            number = self._add(Origin(was_given, op, where, _describe(inputs)))
+            number = self._add(
+                Origin(was_given, op, where, _bad_index(where, inputs) + _describe(inputs))
+            )
             origins = np.where(is_new, number, origins)
         first = self._all[int(origins.min()) % MASK]
         first.meets_grad |= where.is_differentiated
@@ -113,6 +115,19 @@ def _floats(array: Any) -> Any:
         return None
     host = np.asarray(array)
     return host if host.dtype.itemsize >= 4 else host.astype(np.float32)
+
+
+def _bad_index(where: Any, inputs: Sequence[Value]) -> str:
+    """A gather gives NaN for an index that is out of range, where NumPy would raise."""
+    if (eqn := where.eqns[-1]).primitive.name != "gather":
+        return ""
+    indices, shape = np.asarray(inputs[1].array), inputs[0].array.shape
+    for column, axis in enumerate(eqn.params["dimension_numbers"].start_index_map):
+        own, last = indices[..., column], shape[axis] - eqn.params["slice_sizes"][axis]
+        if (outside := own[(own < 0) | (own > last)]).size:
+            index = outside[0] - shape[axis] * (outside[0] < 0)  # JAX has added the size to it
+            return f"the index {index}, out of range for an axis of size {shape[axis]}; "
+    return ""
 
 
 def _describe(inputs: Sequence[Value]) -> str:

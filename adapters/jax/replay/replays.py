@@ -1,7 +1,8 @@
 """A rule's `replay`: runs a launch again, op by op, to find the one that made its NaN or inf."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,9 +12,11 @@ import numpy as np
 
 from debug_agent.adapters.jax import compat
 from debug_agent.adapters.jax.lower.program import Program
+from debug_agent.adapters.jax.replay import forward
 from debug_agent.adapters.jax.replay.interpreter import CannotReplayError, Interpreter, Where
 from debug_agent.adapters.jax.replay.origins import Origin, Value
-from debug_agent.adapters.jax.run.holding import DONATED, HeldLaunch
+from debug_agent.adapters.jax.run.history import NOT_SEEN, Launch, Suspected
+from debug_agent.adapters.jax.run.sentinel import Fault
 from debug_agent.adapters.jax.sources import library, own_work
 from debug_agent.adapters.jax.trace.taps import NOTE
 from debug_agent.adapters.sdk import (
@@ -33,6 +36,9 @@ MAX_WAITING = 2
 DISPATCH_SECONDS = 5.0
 LOSS_COOLDOWN = 100
 OUTSIDE_JIT = "the tensor was computed outside jit, or before the rule could keep its inputs"
+FIND_THE_LAYER = (
+    'to find the layer, add a rule with when = "nonfinite" and no budget, which compiles once more'
+)
 BUSY = "earlier replays were still running"
 
 Seen = tuple[str, str, str, str]
@@ -48,8 +54,10 @@ class Replays:
     def __init__(self, guard: Guard, recorder: Recorder) -> None:
         self._recorder = recorder
         self._worker = Worker("debug-agent replay", guard)
-        self._waiting: list[StepReadings] = []
+        self._waiting: list[object] = []
         self._bad_loss_at: int | None = None
+        self._blamed_until = -1
+        """The serial number of the latest launch that the sentinel has found bad."""
         self._equations = 0
         self._closed = False
 
@@ -64,9 +72,31 @@ class Replays:
         if (latest is None or step > latest + LOSS_COOLDOWN) and not readings.alarmed:
             self.start(readings, (ROOT, NOTE, LOSS, "forward"))
 
+    def trace_back(self, fault: Fault, found: Callable[[Fault], None]) -> None:
+        """Passes on the first bad launch of those that have led to `fault`, from any thread."""
+
+        def search() -> None:
+            try:
+                first = fault
+                with own_work(), _isolated():
+                    first = forward.first_bad_launch(fault, since, self._run_whole)
+            except Exception as error:  # noqa: BLE001  # the rule fires all the same
+                first = replace(fault, launch=replace(fault.launch, missing_because=_reason(error)))
+            finally:
+                found(first)
+                self._waiting.pop(0)
+
+        since, self._blamed_until = self._blamed_until, fault.launch.serial
+        if fault.launch.missing_because:
+            found(fault)
+        else:
+            self._waiting.append(fault)
+            self._worker.submit(search)
+
     def start(self, readings: StepReadings, seen: Seen) -> Replay | None:
-        launches = [h for h in [*readings.launches] if _taps_of(h.program, seen)]
-        if not launches or len(self._waiting) >= MAX_WAITING:
+        launches = [h for h in [*readings.launches] if seen in _keys(h.program)]
+        replays = sum(isinstance(job, StepReadings) for job in self._waiting)
+        if not launches or replays >= MAX_WAITING:
             return Replay("not run", BUSY if launches else OUTSIDE_JIT)
         readings.is_replayed = True
         self._waiting.append(readings)
@@ -77,63 +107,69 @@ class Replays:
         """Waits for as long as the replays make progress."""
         while self._waiting:
             before = self._equations
-            if self._worker.drain(patience) or before == self._equations:
+            if not self._worker.drain(patience) and before == self._equations:
                 return
 
     def close(self) -> None:
         self._closed = True
         self._worker.close()
 
-    def _run(self, readings: StepReadings, seen: Seen, launches: Sequence[HeldLaunch]) -> None:
+    def _run(self, readings: StepReadings, seen: Seen, launches: Sequence[Suspected]) -> None:
         try:
             with own_work(), _isolated():
                 result = self._replay(seen, launches)
-        except CannotReplayError as error:
-            result = Replay("not run", str(error))
         except Exception as error:  # noqa: BLE001  # a primitive may refuse to run on the host
-            result = Replay("not run", f"it failed with {type(error).__name__}: {error}"[:500])
+            has_taps = any(launch.program.points for launch in launches)
+            result = Replay("not run", _reason(error) + ("" if has_taps else f"; {FIND_THE_LAYER}"))
         self._recorder.replayed(readings, result)
         self._waiting.pop(0)
 
-    def _replay(self, seen: Seen, launches: Sequence[HeldLaunch]) -> Replay:
-        for launch in launches:
-            origin, dtypes = self._search(launch, seen, {})
+    def _replay(self, seen: Seen, launches: Sequence[Suspected]) -> Replay:
+        for suspected in launches:
+            if suspected.launch is None:
+                suspected.has_returned.wait(DISPATCH_SECONDS)
+            if (launch := suspected.launch) is None:
+                raise CannotReplayError(NOT_SEEN)
+            arguments = forward.arguments_of(launch, self._run_whole)
+            search = partial(self._search, launch.program, arguments, seen)
+            origin, dtypes = search({})
             if origin is None:
                 continue
             precision: Literal["repeats", "gone", ""] = ""
             wider = _FROM_HALF if dtypes & _FROM_HALF.keys() else _FROM_SINGLE
             if dtypes & wider.keys() and not origin.was_given:
                 with suppress(Exception):
-                    precision = "repeats" if self._search(launch, seen, wider)[0] else "gone"
+                    precision = "repeats" if search(wider)[0] else "gone"
             found = _describe(origin, launch.program, seen)
             return found._replace(was_compiled=True, higher_precision=precision)
         return Replay("gone", was_compiled=True)
 
     def _search(
-        self, launch: HeldLaunch, seen: Seen, wider: dict[Any, Any]
+        self, program: Program, arguments: Sequence[Any], seen: Seen, wider: dict[Any, Any]
     ) -> tuple[Origin | None, set[Any]]:
         """Runs until the `seen` tensor is bad. A loss that was bad before it counts as well."""
-        if launch.size:  # a short launch can finish before the call that dispatched it returns
-            launch.has_arguments.wait(DISPATCH_SECONDS)
-        program, arguments = launch.program, launch.arguments
-        if arguments is None or program.jaxpr is None:
-            raise CannotReplayError(launch.missing_because)
-        if any(isinstance(x, jax.Array) and x.is_deleted() for x in arguments):
-            raise CannotReplayError(DONATED)
         interpreter = Interpreter(partial(jax.device_put, device=_device()), wider, self._progress)
-        wanted, losses = _taps_of(program, seen), list[Value]()
-        for index, value in interpreter.run(program.jaxpr, arguments):
-            tap = program.points[index].tap
-            if tap.tensor == NOTE and tap.path == LOSS:
+        origins, losses = interpreter.origins, list[Value]()
+        for key, value in _values(interpreter, program, arguments):
+            is_loss = key[1:3] in ((NOTE, LOSS), ("output", LOSS))
+            if is_loss:
                 losses.append(value)
-            if index in wanted and interpreter.origins.first([value]):
-                origins = interpreter.origins
+            if key == seen and origins.first([value]):
                 if origin := origins.first([value, *losses]):
-                    origin.shows_after_backward = interpreter.has_gone_backward
-                    if tap.phase == "backward":
+                    origin.shows_after_backward = interpreter.has_gone_backward and not is_loss
+                    if key[3] == "backward" or (key[0] == ROOT and program.differentiates):
                         origin.spares_loss = bool(losses) and not origins.first(losses)
                 return origin, interpreter.dtypes
         return None, interpreter.dtypes
+
+    def _run_whole(self, launch: Launch, arguments: Sequence[Any]) -> Sequence[Any]:
+        self._progress()
+        if launch.rerun is not None:
+            return forward.execute(launch, arguments)
+        interpreter = Interpreter(partial(jax.device_put, device=_device()), {}, self._progress)
+        for _ in _values(interpreter, launch.program, arguments):
+            pass
+        return [value.array for value in interpreter.results]
 
     def _progress(self) -> None:
         self._equations += 1
@@ -141,9 +177,27 @@ class Replays:
             raise CannotReplayError("the program ended first")
 
 
-def _taps_of(program: Program, seen: Seen) -> set[int]:
-    keys = ((p.site.name, p.tap.tensor, p.tap.path, p.tap.phase) for p in program.points)
-    return {index for index, key in enumerate(keys) if key == seen}
+def _values(
+    interpreter: Interpreter, program: Program, arguments: Sequence[Any]
+) -> Iterator[tuple[Seen, Value]]:
+    """Runs the program. Yields the value of each tap, and then each result that is watched."""
+    assert program.jaxpr is not None
+    keys = _keys(program)
+    for index, value in interpreter.run(program.jaxpr, arguments):
+        yield keys[index], value
+    for key, output in zip(keys[len(program.points) :], program.outputs, strict=True):
+        yield key, interpreter.results[output.position]
+
+
+def _keys(program: Program) -> list[Seen]:
+    taps = [(p.site.name, p.tap.tensor, p.tap.path, p.tap.phase) for p in program.points]
+    return taps + [(ROOT, o.tensor, o.path, o.phase) for o in program.outputs]
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, CannotReplayError):
+        return str(error)
+    return f"it failed with {type(error).__name__}: {error}"[:500]
 
 
 def _device() -> Any:

@@ -14,7 +14,7 @@ from debug_agent.adapters.jax.lower import scalars
 from debug_agent.adapters.jax.lower.abilities import wanting
 from debug_agent.adapters.jax.lower.arming import WHILE_TRIPS
 from debug_agent.adapters.jax.lower.emit import read_as, stored_as
-from debug_agent.adapters.jax.lower.program import Point, Program
+from debug_agent.adapters.jax.lower.program import Output, Point, Program
 from debug_agent.adapters.jax.lower.receiver import UNKNOWN_TAP, LaunchReadings
 from debug_agent.adapters.jax.run.calls import Calls
 from debug_agent.adapters.jax.trace.taps import FROM_DEVICE, NOTE, Visit, reordered
@@ -75,6 +75,27 @@ class Delivery(sdk.TensorAccess):
     def copy(self, tensor: _Delivered) -> NDArray[Any]:
         assert tensor.array is not None
         return tensor.array
+
+    def note_loss(self, line: str, value: float, stamp: sdk.Stamp) -> None:
+        self._notes.store_loss(self._series.setdefault(line, len(self._series)), value, stamp=stamp)
+
+    def record_result(
+        self,
+        rules: sdk.Probes,
+        program: Program,
+        output: Output,
+        value: NDArray[Any],
+        readings: sdk.StepReadings,
+    ) -> None:
+        """Gives `rules` a reading of one of the program's results, at the site `<root>`."""
+        site = next(site for site in program.sites if site.name == sdk.ROOT)
+        if (request := sdk.SiteRequest.of(rules).tensors.get(output.tensor)) is not None:
+            slot = site.slots[output.tensor, output.path, output.phase]
+            tensor = _Delivered((value.dtype.name, value.shape, None), value.copy(), "")
+            place = request, site, slot, 0, tensor
+            self._tensors.record(
+                self, *place, readings=readings, summary=sdk.summarize_array(value)
+            )
 
     def deliver(self, launch: PendingLaunch, finished: bool) -> None:
         taken = LaunchReadings(*launch.take())
@@ -142,8 +163,7 @@ class Delivery(sdk.TensorAccess):
         value = sum(scalars.mean(row["summary"]) for row in shards) / len(shards)
         stamp = sdk.Stamp(readings, int(shards[0]["seq"]), int(shards[0]["time"]))
         if point.tap.path == LOSS:
-            series = self._series.setdefault(point.line, len(self._series))
-            self._notes.store_loss(series, value, stamp=stamp)
+            self.note_loss(point.line, value, stamp)
             if not math.isfinite(value):
                 self._on_bad_loss(readings)
         else:

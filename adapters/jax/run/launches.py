@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from debug_agent.adapters.jax import compat
+from debug_agent.adapters.jax import compat, sources
 from debug_agent.adapters.jax.lower import gate_vectors
 from debug_agent.adapters.jax.lower.abilities import Abilities, concerns, needs_loss, wanting
 from debug_agent.adapters.jax.lower.backend import Backend
 from debug_agent.adapters.jax.lower.emit import Target, read_as, stored_as
 from debug_agent.adapters.jax.lower.program import Point, Program
 from debug_agent.adapters.jax.run.delivery import Delivery, PendingLaunch
-from debug_agent.adapters.jax.run.holding import HeldLaunch, Holding
+from debug_agent.adapters.jax.run.history import Launch, Suspected
+from debug_agent.adapters.jax.trace.modules import Modules
 from debug_agent.adapters.jax.trace.steps import StepCounter
 from debug_agent.adapters.jax.trace.taps import NOTE, Tap, Visit, sink_p
 from debug_agent.adapters.sdk import (
@@ -53,6 +54,8 @@ def _record_concrete(x: jax.Array, order: tuple[int, ...], gate: int) -> None:
 
 class _Thread(threading.local):
     concrete: tuple[Site, Tap] | None = None
+    suspected: Suspected | None = None
+    """The launch that is being dispatched with open gates, until its call has returned."""
     launch = 0
     """The number of the launch that is being dispatched, until its hidden output is here."""
 
@@ -80,7 +83,7 @@ class _Gating(NamedTuple):
                 alone = {s: gate_vectors.gate_of(SiteRequest.of((s,)), tap) for s in probes}
                 # A rule still judges the statistics, though it can hold nothing for its dump.
                 unable = {s for s in probes if s.rule is None and alone[s] & lacks}
-                gating.unable.update(unable)
+                gating.unable.update(s for s in unable if not s.probe.budget)
                 request = SiteRequest.of(tuple(probes - unable)) if unable else request
             gating.served.append(request)
             gating.gates.append(gate_vectors.gate_of(request, tap) & point.abilities)
@@ -103,6 +106,7 @@ class Launches:
         sites: Sites,
         delivery: Delivery,
         reader: Worker,
+        modules: Modules,
     ) -> None:
         self.backend = Backend(guard)
         self.guard = guard
@@ -110,11 +114,27 @@ class Launches:
         self.counter = counter
         self.recorder = recorder
         self.sites = sites
-        self.holding = Holding(guard, sites, recorder)
+        self.modules = modules
         self.thread = _Thread()
         self._reader = reader
         self._delivery = delivery
         self._pending: deque[PendingLaunch] = deque()
+
+    def count(self, program: Program) -> None:
+        """Call this once for each launch."""
+        if program.counts_steps:
+            self.counter.called(program.function, program.name, program.differentiates)
+        else:
+            self.steps.begin()
+        for site in program.sites if not self.modules.names_only else ():
+            if (asked := site.coverage.request) is not None and asked.name:
+                self.recorder.count(asked.name)
+
+    def returned(self, launch: Launch) -> None:
+        suspected, self.thread.suspected = self.thread.suspected, None
+        if suspected is not None and suspected.program is launch.program:
+            suspected.launch = launch
+            suspected.has_returned.set()
 
     def record_concrete(self, site: Site, tap: Tap, x: Any) -> None:
         gate = gate_vectors.gate_of(site.request, tap)
@@ -136,14 +156,20 @@ class Launches:
     def is_backed_up(self) -> bool:
         return len(self._pending) >= MAX_PENDING
 
-    def follow(self, launch: PendingLaunch, held: HeldLaunch | None) -> None:
+    def follow(self, launch: PendingLaunch, may_replay: bool) -> None:
+        readings = launch.readings
+        suspected = self.thread.suspected = Suspected(launch.program) if may_replay else None
+        if suspected is not None:
+            readings.launches[suspected] = None
+
         def collect(arrived: Callable[[bool], None], _lost: object) -> None:
             self._pending.append(launch)
             self._reader.submit(lambda: arrived(self._wait_for(launch)))
 
         def deliver(finished: bool) -> None:
             self._delivery.deliver(launch, finished)
-            self.holding.delivered(held, launch.readings)
+            if not (readings.alarmed or readings.is_replayed):  # else the rules free it
+                readings.launches.pop(suspected, None)
 
         self.recorder.await_result(launch.readings, collect, deliver, lambda _: deliver(False))
 
@@ -171,22 +197,20 @@ class Dispatcher:
         self._target = target
         self._journal = journal
         self._aval = compat.plain_aval([target.vector_words], np.int32)
-        self._is_shared = any(point.site is _SHARED_TAP.visit.site for point in program.points)
-        self._has_loss = any(point.tap.tensor == NOTE for point in program.points)
+        self.is_shared = any(point.site is _SHARED_TAP.visit.site for point in program.points)
+        self.has_loss = any(point.tap.tensor == NOTE for point in program.points)
         self._idle: tuple[object, Any] = (None, None)
         self._gating = _Gating.of([], [])
         self._thread = _Thread()
+        self.has_output = target.has_output
 
     def __call__(self, sharding: Any) -> Any:
         launches, program = self._launches, self._program
-        if not launches.steps.closed:
+        if not (launches.steps.closed or sources.thread.in_own_work):
             with launches.guard:
-                if program.counts_steps:
-                    launches.counter.called(program.function, program.name, program.differentiates)
-                else:
-                    launches.steps.begin()
-                is_asked = self._is_shared or any(site.coverage.request for site in program.sites)
-                is_asked = is_asked or (self._has_loss and self._wants_loss())
+                launches.count(program)
+                is_asked = self.is_shared or any(site.coverage.request for site in program.sites)
+                is_asked = is_asked or (self.has_loss and self._wants_loss())
                 if is_asked and (gate_vector := self._open(sharding)) is not None:
                     return gate_vector
         self._thread.launch = 0
@@ -213,14 +237,11 @@ class Dispatcher:
     def _open(self, sharding: Any) -> Any:
         launches, points = self._launches, self._program.points
         recorder, plan = launches.recorder, launches.steps.plan
-        if self._is_shared and (concrete := launches.thread.concrete):
+        if self.is_shared and (concrete := launches.thread.concrete):
             points = [replace(points[0], site=concrete[0], tap=concrete[1])]
-        for site in self._program.sites:
-            if (asked := site.coverage.request) is not None and asked.name:
-                recorder.count(asked.name)
-        noting = _FOR_LOSS if self._has_loss and self._wants_loss() else None
+        noting = _FOR_LOSS if self.has_loss and self._wants_loss() else None
         requests = [noting if p.tap.tensor == NOTE else p.site.coverage.request for p in points]
-        if self._is_shared or requests != (gating := self._gating).asked:
+        if self.is_shared or requests != (gating := self._gating).asked:
             self._gating = gating = _Gating.of(points, requests)
         _, requests, gates, probes, unable = gating
         if unable:
@@ -242,7 +263,8 @@ class Dispatcher:
         gate_vector = self._put(sharding, np.array([number, 0, 0, *gates], np.int32))
         readings = recorder.open_readings()
         asked_of = self._program, points, requests, readings
-        held = None if self._is_shared else launches.holding.expect(self._program, readings)
+        rules = (s.rule for s in launches.sites.due if s.rule and s.may_fire(readings.ref.step))
+        held = not self.is_shared and any("replay" in rule.then for rule in rules)
         wait, take = partial(self._journal.wait, number), partial(self._journal.take, number)
         launches.follow(PendingLaunch(*asked_of, compat.devices_of(sharding), wait, take), held)
         return gate_vector

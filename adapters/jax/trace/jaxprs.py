@@ -6,7 +6,7 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, new_jaxpr_eqn
 
 from debug_agent.adapters.jax import compat
-from debug_agent.adapters.jax.trace.taps import TAP
+from debug_agent.adapters.jax.trace.taps import TAP, sink_p
 
 _BODIES = {
     "jit": ("jaxpr",),
@@ -68,6 +68,22 @@ def with_equations(jaxpr: Jaxpr, eqns: list[JaxprEqn], **changes: Any) -> Jaxpr:
         changes["debug_info"] = jaxpr.debug_info
     rebuilt: Jaxpr = jaxpr.replace(eqns=eqns, effects=_effects(jaxpr, eqns), **changes)
     return rebuilt
+
+
+def without_taps(jaxpr: Jaxpr, done: dict[object, JaxprEqn] | None = None) -> Jaxpr:
+    """A body that several equations call stays one object, which JAX lowers to one function."""
+    done, eqns = {} if done is None else done, []
+    for eqn in jaxpr.eqns:
+        if TAP in eqn.effects and (inner := bodies(eqn)):
+            key = eqn.primitive, *map(id, _held(eqn))
+            if key not in done:
+                done[key] = with_bodies(eqn, [without_taps(body, done) for body in inner])
+            new = {name: done[key].params[name] for name in _BODIES[eqn.primitive.name]}
+            effects = _effects(eqn, bodies(done[key]))
+            eqns.append(changed(eqn, params=eqn.params | new, effects=effects))
+        elif eqn.primitive is not sink_p:
+            eqns.append(eqn)
+    return with_equations(jaxpr, eqns)
 
 
 def beside(

@@ -10,8 +10,7 @@ from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
 from debug_agent.adapters.jax import compat
-from debug_agent.adapters.jax.trace.jaxprs import bodies, with_bodies, with_equations
-from debug_agent.adapters.jax.trace.taps import sink_p
+from debug_agent.adapters.jax.trace.jaxprs import without_taps
 from debug_agent.adapters.sdk import Patches
 
 
@@ -23,7 +22,7 @@ class _PartialEval:
 
     @staticmethod
     def dce_jaxpr(jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
-        return partial_eval.dce_jaxpr(_without_taps(jaxpr), *args, **kwargs)
+        return partial_eval.dce_jaxpr(without_taps(jaxpr), *args, **kwargs)
 
 
 def hide_taps_from_scan() -> None:
@@ -39,8 +38,3 @@ def incompatibility() -> str:
     if hasattr(module, "scan") and not hasattr(module, name):
         return "incompatible: this Flax may refuse taps inside nn.scan"
     return ""
-
-
-def _without_taps(jaxpr: Jaxpr) -> Jaxpr:
-    kept = (eqn for eqn in jaxpr.eqns if eqn.primitive is not sink_p)
-    return with_equations(jaxpr, [with_bodies(e, [*map(_without_taps, bodies(e))]) for e in kept])

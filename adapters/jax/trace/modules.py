@@ -53,6 +53,9 @@ class Modules:
     def __init__(self, guard: Guard, new_visit: Callable[[], Visit]) -> None:
         self.roots: dict[type, str] = {}
         """The site name prefix of each outermost model, by the model's class."""
+        self.names_only = False
+        """While set, code under `jit` gets its sites' names but no tap, since even a tap that is
+        removed later can change the order in which JAX sums gradients."""
         self._guard = guard
         self._new_visit = new_visit
         self._thread = _Thread()
@@ -192,11 +195,15 @@ class Modules:
         assert frames is not None
         # A transform's copy of the running module is the same call, so it gets no second tap.
         visit = None if segment.above == 0 and not segment.path else self._new_visit()
+        is_staging, is_tapped = False, False
+        with self._guard:
+            is_tapped = not ((is_staging := compat.is_staging()) and self.names_only)
+        visit = visit if is_tapped else None
         frames.append(_Frame(module))
         try:
             with entry:
                 with self._guard:
-                    if compat.is_staging():
+                    if is_staging and is_tapped:
                         bases = _classes("flax.nnx", "equinox")
                         mark_parameters(module, bases, outermost=segment.above is None)
                     if visit is not None:

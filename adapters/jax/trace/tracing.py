@@ -26,6 +26,7 @@ SCOPE = compat.user_option("")
 
 class _Thread(threading.local):
     in_jit = False
+    in_grad = False
     staging = False
     """Whether an instrumented function is being traced."""
 
@@ -63,16 +64,25 @@ class Tracing:
             finally:
                 self._thread.staging = False
             # Where there are modules, the outermost of them is the root.
-            if not self.modules.roots and staging:
+            if staging and not (self.modules.roots or self.modules.names_only):
                 with self._guard:
                     result = tap_outputs(self._new_visit(), result, stateful_types())
             return result
 
     def differentiate(self, vjp: Callable[..., Any], fun: Any, *primals: Any, **more: Any) -> Any:
         """Wraps the `vjp` inside `jax.grad`."""
-        call, marked = functools.partial(vjp, fun, *primals, **more), False
+        outer, marked = self._thread.in_grad, False
+
+        def call() -> Any:
+            try:
+                self._thread.in_grad = True
+                return vjp(fun, *primals, **more)
+            finally:
+                self._thread.in_grad = outer
+
         with self._guard:
             marked = self._thread.staging and compat.is_called_by_grad()
+        marked = marked and not (outer and self.modules.names_only)  # no mark is differentiated
         return marking_vjp(self._guard, call, primals) if marked else call()
 
     @contextmanager

@@ -109,7 +109,7 @@ def train(x):
 
 
 def test_only_compat_imports_private_modules():
-    for path in set(Path(compat.__file__).parent.glob("*.py")) - {Path(compat.__file__)}:
+    for path in set(Path(compat.__file__).parent.rglob("*.py")) - {Path(compat.__file__)}:
         nodes = list(ast.walk(ast.parse(path.read_text())))
         names = [a.name for n in nodes if isinstance(n, ast.Import) for a in n.names]
         imports = [n for n in nodes if isinstance(n, ast.ImportFrom)]

@@ -10,7 +10,6 @@ from flax import nnx
 
 from debug_agent import adapters
 from debug_agent.adapters.jax import instrument
-from debug_agent.agent import presets
 from tests.adapters.jax.models import LAYERS, Gated, Normed, Stack, X, descent, weights_of
 from tests.adapters.jax.test_portable import costly, sharded
 
@@ -194,7 +193,7 @@ def test_a_spike_of_the_loss_dumps_the_batch(watch):
     np.testing.assert_array_equal(dump["value"], np.float32(batches[40]))
 
 
-def test_the_default_config_adds_nothing_costly_to_a_sharded_program(watch, monkeypatch):
+def test_a_rule_on_every_tensor_adds_nothing_costly_to_a_sharded_program(watch, monkeypatch):
     def compiled():
         def step(weights, x):
             gradients = jax.grad(lambda w: (model.apply(w, x) ** 2).mean())(weights)
@@ -210,6 +209,6 @@ def test_the_default_config_adds_nothing_costly_to_a_sharded_program(watch, monk
     monkeypatch.setenv("DEBUG_AGENT_PORTABLE", "1")
     weights = jax.tree.map(split, weights_of(model := Stack()))
     plain = compiled()
-    watch(presets.DEFAULT)
+    watch('[rule.r]\nwhen = "nonfinite"\nthen = ["replay"]')
     assert "is-finite" in (text := compiled())
     assert costly(text) == costly(plain)

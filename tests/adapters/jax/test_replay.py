@@ -170,20 +170,27 @@ def by_callback(w, x):
 
 
 @pytest.mark.parametrize(
-    ("function", "config", "options", "reason"),
+    ("function", "config", "reason"),
     [
-        (jnp.divide, "", {"donate_argnums": 0}, "donates"),
-        (jnp.divide, "hold_bytes = 16", {}, "hold_bytes"),
-        (by_shard, "", {}, "shard_map"),
-        (by_callback, "", {}, "pure_callback"),
+        (jnp.divide, "hold_bytes = 16", "hold_bytes"),
+        (by_shard, "", "shard_map"),
+        (by_callback, "", "pure_callback"),
     ],
 )
-def test_a_replay_says_why_it_cannot_run(watch, function, config, options, reason):
+def test_a_replay_says_why_it_cannot_run(watch, function, config, reason):
     watch(RULE + config)
-    descent(lambda w, x: function(w, x).sum(), **options)(jnp.array(W), np.zeros(4, "f"))
+    descent(lambda w, x: function(w, x).sum())(jnp.array(W), np.zeros(4, "f"))
     replay = replay_of(watch)
     assert replay["outcome"] == "not run"
     assert reason in replay["reason"]
+
+
+def test_a_rule_without_a_budget_replays_a_donated_state(watch):
+    watch(RULE)
+    step, weights = descent(lambda w, x: (w / x).sum(), donate_argnums=0), jnp.array(W)
+    for x in (1.0, 2.0, 4.0, 0.0):
+        weights, _ = step(weights, x)
+    assert replay_of(watch)["operands"].startswith("float32[4] from 0.825 to 3.825")
 
 
 def test_the_arguments_of_a_healthy_launch_are_let_go(watch):
@@ -229,14 +236,16 @@ def linen_with_masks_and_batch_statistics():
     def step(params, statistics, state, best):
         (value, statistics), gradients = jax.value_and_grad(loss, has_aux=True)(params, statistics)
         updates, state = optimizer.update(gradients, state, params)
-        return optax.apply_updates(params, updates), statistics, state, jnp.maximum(best, value)
+        params = optax.apply_updates(params, updates)
+        return (params, statistics, state, jnp.maximum(best, value)), value
 
     statistics = weights_of(model := Attending())
     params, optimizer = statistics.pop("params"), optax.MultiSteps(optax.adamw(1e-2), 3)
     state = params, statistics, optimizer.init(params), np.float32(np.inf)
     yield model
     while True:
-        yield (state := step(*state))
+        state, value = step(*state)
+        yield value
 
 
 def nnx_with_dropout_and_evaluation():
@@ -294,14 +303,16 @@ def float16_with_a_loss_scale_that_overflows():
         float16_with_a_loss_scale_that_overflows,
     ],
 )
-def test_a_healthy_program_raises_no_fault(watch, program):
+@pytest.mark.parametrize("probe", ["", '[probe.u]\nmatch = "**"\ntensors = ["update"]'])
+def test_a_healthy_program_raises_no_fault(watch, program, probe):
     steps = program()
-    watch(presets.DEFAULT + '[probe.u]\nmatch = "**"\ntensors = ["update"]', next(steps))
+    watch(presets.DEFAULT + probe, next(steps))
     for _ in range(40):
         next(steps)
     assert verdict(watch) is None
     assert watch.values("SELECT message FROM events WHERE kind = 'rule'") == []
     sql = "SELECT count(DISTINCT step), max(number) < 10 FROM notes WHERE key = 'loss'"
     assert watch.values(sql) == [(40, True)]
-    assert watch.values("SELECT count(DISTINCT step) FROM stats WHERE tensor = 'update'") == [40]
+    sql = "SELECT count(DISTINCT step) FROM stats WHERE tensor = 'update'"
+    assert watch.values(sql) == [40 if probe else 0]
     assert [rule["note"] for rule in watch.status()["rules"] if rule["name"] == "nan"] == [None]

@@ -1,0 +1,303 @@
+"""Follows a program's launches from outside: counts steps, and decides what to hold and to read."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from debug_agent.adapters.jax import compat, sources
+from debug_agent.adapters.jax.lower.abilities import needs_loss
+from debug_agent.adapters.jax.lower.program import Program
+from debug_agent.adapters.jax.run import history
+from debug_agent.adapters.jax.run.history import Head, History, Launch
+from debug_agent.adapters.jax.run.launches import Dispatcher, Launches
+from debug_agent.adapters.jax.run.sentinel import Check, Sentinel, on_host
+from debug_agent.adapters.sdk import ROOT, Held, Lease, Probes, Sites, StopRun, TensorKey
+from debug_agent.diagnosis.nonfinite.origin import LOSS
+
+FIRST_CALLS = 20
+"""Of a program with no loss, this many calls are checked whatever the budget."""
+FIXED_PERIOD = 32
+"""The steps between two checkpoints if no section has a budget."""
+
+
+class Wanted(NamedTuple):
+    """What the rules ask of launches, as long as the same sections are live and due."""
+
+    sections: tuple[object, object]
+    sentinels: Probes
+    replays: Probes
+    batch_dumps: Probes
+    loss: bool
+
+    @classmethod
+    def of(cls, sites: Sites) -> "Wanted":
+        due = [(state, state.rule) for state in sites.due if state.rule]
+        return cls(
+            (sites.live, sites.due),
+            tuple(s for s, r in due if r.when == "nonfinite" and r.probe.budget and not r.note),
+            tuple(s for s in sites.live if s.rule and "replay" in s.rule.then),
+            tuple(s for s, rule in due if rule.watches_note(LOSS) and "dump" in rule.then),
+            any(needs_loss(rule) for _, rule in due),
+        )
+
+
+@dataclass(eq=False)
+class Observers:
+    """What the observers of all programs share."""
+
+    launches: Launches
+    history: History
+    sentinel: Sentinel
+    stop: StopRun | None = None
+    """A rule's `stop` that has to wait for the next launch."""
+    unchecked: "tuple[Observer, Head] | None" = None
+    """The latest training step, unless all its results have been checked."""
+    _wanted: Wanted | None = None
+
+    @property
+    def wanted(self) -> Wanted:
+        sites = self.launches.sites
+        if self._wanted is None or self._wanted.sections != (sites.live, sites.due):
+            self._wanted = Wanted.of(sites)
+            for state in sites.live:
+                state.met_compiled_code = bool(state.probe.budget)
+        return self._wanted
+
+    def check_latest(self) -> None:
+        """A NaN of the last update has no later loss to show in."""
+        if (latest := self.unchecked) is not None:
+            observer, head = latest
+            observer.check(head.launch, head.results, head, thoroughly=True, notes_loss=False)
+
+
+class Observer:
+    """JAX calls it for each launch of one program. None of its methods waits for a device."""
+
+    def __init__(self, shared: Observers, program: Program, dispatcher: Dispatcher | None) -> None:
+        self._shared = shared
+        self._launches = shared.launches
+        self._history = shared.history
+        self._program = program
+        self._dispatcher = dispatcher
+        self._losses = [output for output in program.outputs if output.line is not None]
+        self._others = [output for output in program.outputs if output.line is None]
+        self._argument_sizes: list[int] = []
+        self._result_sizes: list[int] = []
+        self._result_bytes = self._calls = 0
+        self._is_local, self._is_checked = True, False
+        self._checked_at = 0
+        self._costs: list[float] = []
+        """The seconds that the last thorough check took, on this thread and on the reader's."""
+        shared.history.has_donation |= any(program.donated)
+
+    def collect(self, hidden: jax.Array) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.collect(hidden)
+
+    def is_wanted(self) -> bool:
+        """Whether `after` has anything to do."""
+        if self._dispatcher is None:
+            return True
+        wanted = self._shared.wanted
+        return not self._dispatcher.is_shared and bool(wanted.loss or wanted.replays)
+
+    def around(self, call: Callable[[], Any], arguments: Any, rerun: compat.Rerun | None) -> Any:
+        """For a launch from Python, such as the first, whose arguments can still be copied."""
+        shared, launch = self._shared, None
+        if self._launches.steps.closed or sources.thread.in_own_work:
+            return call()
+        if (stop := shared.stop) is not None:
+            shared.stop = None
+            raise stop
+        with self._launches.guard:
+            if self._dispatcher is None:
+                self._launches.count(self._program)
+            if self.is_wanted() and self._takes_launch():
+                arguments = jax.tree.leaves(arguments)
+                launch = self._hold(arguments, rerun, copies=self._is_due())
+        results = call()
+        with self._launches.guard:
+            if launch is not None:
+                self._follow(launch, arguments, jax.tree.leaves(results))
+        return results
+
+    def after(self, arguments: Any, results: Any, rerun: compat.Rerun | None) -> bool:
+        """For a launch on JAX's fast path. Returns whether the next one must come from Python."""
+        if self._launches.steps.closed:
+            return False
+        with self._launches.guard:
+            if self._dispatcher is None:
+                self._count_late()
+            if self._takes_launch():
+                flat = jax.tree.leaves(arguments)
+                self._follow(self._hold(flat, rerun, copies=False), flat, jax.tree.leaves(results))
+        return self._shared.stop is not None
+
+    def check(
+        self,
+        launch: Launch,
+        results: Sequence[Any],
+        head: Head | None,
+        thoroughly: bool,
+        notes_loss: bool,
+    ) -> None:
+        """A thorough check reads every watched result that there is room for, and takes a
+        checkpoint. Any other reads the loss, and one small result if the loss would not do."""
+        began, shared, others = time.thread_time(), self._shared, self._others[:0]
+        check = Check(launch, self._may_fire(shared.wanted.sentinels), notes_loss=notes_loss)
+        # Without the executable, running forward is slow, and here a checkpoint is free.
+        if head and (thoroughly or not (launch.rerun or self._history.has_donation)):
+            made = self._history.checkpoint(head, self._result_bytes)
+            check.checkpoint = made if thoroughly else None
+            if made and not check.rules:
+                made.made_by = None
+        if check.checkpoint:
+            results, others = check.checkpoint.results, self._others
+        elif thoroughly:
+            others, check.lease = self._affordable()
+        elif self._program.differentiates and not (
+            head and self._losses and not launch.missing_because
+        ):
+            others = [o for o in self._others[:1] if o.size <= history.SMALL_BYTES]
+        others = [o for o in others if check.rules and not history.is_deleted(results[o.position])]
+        arrays = [results[output.position] for output in others]
+        if arrays and self._history.has_donation and not check.checkpoint:
+            arrays = history.copy_of(arrays)
+        check.arrays += [(output, results[output.position]) for output in self._losses]
+        check.arrays += zip(others, arrays, strict=True)
+        if head is not None:
+            shared.unchecked = None if thoroughly else (self, head)
+        if thoroughly:
+            check.seconds.append(time.thread_time() - began)
+            self._checked_at, self._costs = self._launches.steps.number, check.seconds
+        if check.arrays and (check.rules or notes_loss):
+            self._launches.recorder.count(check.rules)
+            shared.sentinel.submit(check)
+
+    def _count_late(self) -> None:
+        """Raising `stop` here drops the results, which would lose a state that was donated."""
+        try:
+            self._launches.count(self._program)
+        except StopRun as stop:
+            if not any(self._program.donated):
+                raise
+            self._shared.stop = stop
+            self._launches.count(self._program)
+
+    def _hold(self, arguments: list[Any], rerun: compat.Rerun | None, copies: bool) -> Launch:
+        program, wanted = self._program, self._shared.wanted
+        launch, rules = Launch(program, rerun), self._may_fire(wanted.replays)
+        self._history.budget.limit = _room(rules or wanted.sentinels)
+        if not rules:
+            self._history.heads.clear()
+        elif len(arguments) == len(program.donated):
+            if len(self._argument_sizes) != len(arguments):
+                self._argument_sizes = list(map(history.size_of, arguments))
+                self._is_local = all(map(_is_on_this_host, arguments))
+            if not self._is_local:
+                launch.missing_because = history.ON_OTHER_HOSTS
+            elif sum(self._argument_sizes) > self._history.budget.limit:
+                launch.missing_because = history.TOO_LARGE
+            else:
+                self._history.hold(launch, arguments, self._argument_sizes, copies)
+        return launch
+
+    def _takes_launch(self) -> bool:
+        """Whether to follow this launch. One with no loss is only checked as the budget allows."""
+        program, wanted = self._program, self._shared.wanted
+        if not (wanted.loss or wanted.replays):
+            return False
+        if program.differentiates or self._is_update():
+            return True
+        # A function beside the model, such as a metric, may return NaN on purpose.
+        is_model = self._others and (program.has_modules or not self._launches.modules.roots)
+        self._is_checked = bool(is_model and wanted.sentinels) and self._is_due()
+        for state in wanted.sentinels if is_model else ():
+            state.calls += 1
+            state.checked_calls += self._is_checked
+        return self._is_checked or self._dispatcher is not None
+
+    def _follow(self, launch: Launch, arguments: list[Any], results: list[Any]) -> None:
+        launches, program, wanted = self._launches, self._program, self._shared.wanted
+        launch.step, is_due = launches.recorder.readings.ref, self._is_due()
+        launches.returned(launch)
+        if len(results) != program.results:
+            return
+        if not self._calls:
+            self._result_sizes = list(map(history.size_of, results))
+            self._result_bytes = sum(self._result_sizes)
+            self._is_local &= all(map(_is_on_this_host, results))
+            closed_over = program.jaxpr.consts if program.jaxpr else ()
+            self._result_bytes += sum(map(history.size_of, closed_over))
+        self._calls += 1
+        head, has_chain = None, wanted.sentinels or self._history.has_donation
+        trains = program.differentiates or self._is_update(launch)
+        if trains:
+            self._shared.unchecked = None
+        if trains and has_chain and self._is_local and self._may_fire(wanted.replays):
+            head = self._history.advance(launch, results, self._result_bytes)
+        if program.batch and len(arguments) == len(program.donated):
+            self._keep_batch(arguments, _room(self._may_fire(wanted.batch_dumps)))
+        if trains or self._is_checked:
+            notes_loss = wanted.loss and not (self._dispatcher and self._dispatcher.has_loss)
+            self.check(launch, results, head, is_due, notes_loss and bool(self._losses))
+
+    def _is_update(self, launch: Launch | None = None) -> bool:
+        """Whether the program applies the gradients that another one has returned."""
+        program = self._program
+        if program.has_modules or not program.replaces_arguments:
+            return False
+        heads = list(self._history.heads.values())
+        used = [h.source for h in heads] if launch is None else [s for s, _ in launch.links]
+        return any(h.launch.program.returns_gradients and h.source in used for h in heads)
+
+    def _is_due(self) -> bool:
+        """Whether the budget allows a thorough check of this launch."""
+        if self._calls < (1 if self._program.differentiates else FIRST_CALLS):
+            return True
+        audits = self._launches.sites.audits
+        period = audits.period(sum(self._costs)) if audits.share else FIXED_PERIOD
+        return 0 < period <= abs(self._launches.steps.number - self._checked_at)
+
+    def _affordable(self) -> tuple[list[Any], Lease | None]:
+        """The watched results that fit in half of the room that is left, and their lease."""
+        budget, chosen, size = self._history.budget, [], 0
+        for output in self._others:
+            if 2 * (size + self._result_sizes[output.position]) <= budget.limit - budget.used:
+                chosen.append(output)
+                size += self._result_sizes[output.position]
+        return chosen, Lease.take(budget, size)
+
+    def _may_fire(self, rules: Probes) -> Probes:
+        step = self._launches.steps.number
+        return tuple(state for state in rules if state.may_fire(step))
+
+    def _keep_batch(self, arguments: Sequence[Any], room: int) -> None:
+        stamp = self._launches.recorder.stamp()
+        readings = stamp.readings
+        for position, name in self._program.batch.items():
+            array = arguments[position]
+            used = readings.batch_bytes + array.nbytes
+            if used <= room and getattr(array, "is_fully_addressable", True):
+                key = TensorKey(ROOT, "input", name, "forward", array.dtype.name, array.shape)
+                call = sum(other.path == name for other, _, _ in readings.batch)
+                readings.batch.append((key, call, Held(stamp.columns, partial(_dense, array))))
+                readings.batch_bytes = used
+
+
+def _room(rules: Probes) -> int:
+    return max((state.rule.hold_bytes for state in rules if state.rule), default=0)
+
+
+def _is_on_this_host(value: Any) -> bool:
+    is_spread = isinstance(value, jax.Array) and not value.is_fully_addressable
+    return not is_spread or value.is_fully_replicated
+
+
+def _dense(array: Any) -> Any:
+    return np.asarray(on_host(array), order="C")
