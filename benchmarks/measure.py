@@ -60,6 +60,7 @@ def compare(
     calls: int = 3,
     warm_up: Callable[[Step], object] | None = operator.call,
     targets: Mapping[str, float] | None = None,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Result]:
     """Prints each variant's time over the first one's, and whether it is within its target."""
 
@@ -67,10 +68,10 @@ def compare(
         with variants[name]() as function:
             if warm_up:
                 warm_up(function)
-            began = time.perf_counter()
+            began = clock()
             for _ in range(calls):
                 function()
-            return (time.perf_counter() - began) / calls
+            return (clock() - began) / calls
 
     (base, *others), chance, rounds = variants, random.Random(0), min(rounds, MOST_ROUNDS)
     times: dict[str, list[float]] = {name: [] for name in others} | {base: [turn(base)]}

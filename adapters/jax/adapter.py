@@ -169,6 +169,10 @@ class JaxAdapter(Adapter):
         self._observers.check_latest()
         self.end_step()
 
+    def finish(self) -> None:
+        self._observers.check_latest()
+        self._observers.history.heads.clear()
+
     def end_step(self) -> None:
         self._compiler.compilations.settle()
         if not self._compiler.is_explained:
@@ -196,8 +200,6 @@ class JaxAdapter(Adapter):
     def close(self) -> None:
         self.tracing.modules.close()
         self._replays.close()
-        self._observers.history.heads.clear()
-        self._observers.unchecked = None
 
     def _leaves_trace_alone(self) -> bool:
         return self.tracing.modules.names_only and compat.is_staging()

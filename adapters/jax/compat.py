@@ -383,12 +383,10 @@ def observe(
         def rerun(args: Sequence[Any]) -> Any:
             return whole.unsafe_call(*whole.shard_const_args(consts), *args)[has_output:]
 
-        with guard:
-            # A second thread must not launch on several devices: collectives could deadlock.
-            may_rerun = is_pure and len(whole.xla_executable.local_devices()) == 1
-            may_rerun = may_rerun and jax.process_count() == 1
-            return Observed(whole, observer, len(consts), has_output, may_rerun and rerun, guard)
-        return whole
+        # A second thread must not launch on several devices: collectives could deadlock.
+        is_alone = len(whole.xla_executable.local_devices()) == jax.process_count() == 1
+        may_rerun = rerun if is_pure and is_alone else None
+        return Observed(whole, observer, len(consts), has_output, may_rerun, guard)
 
     computation.compile = lambda *args, **kwargs: observed(compile_whole(*args, **kwargs))
 
@@ -403,7 +401,7 @@ class Observed(pxla.MeshExecutable):
         observer: LaunchObserver,
         consts: int,
         has_output: bool,
-        rerun: Any,
+        rerun: Rerun | None,
         guard: Guard,
     ) -> None:
         for name in pxla.MeshExecutable.__slots__:
@@ -411,7 +409,7 @@ class Observed(pxla.MeshExecutable):
         for name in ("out_avals", "_out_shardings", "_xla_out_layouts"):
             setattr(self, name, getattr(whole, name)[has_output:])
         self._whole, self._observer, self._consts = whole, observer, consts
-        self._has_output, self._rerun, self._guard = has_output, rerun or None, guard
+        self._has_output, self._rerun, self._guard = has_output, rerun, guard
 
     def shard_const_args(self, const_args: Sequence[Any]) -> Any:
         return self._whole.shard_const_args(const_args)

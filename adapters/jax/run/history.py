@@ -19,6 +19,8 @@ from debug_agent.adapters.jax.lower.program import Program
 from debug_agent.adapters.sdk import Budget, Lease, StepRef
 
 MAX_CHAINS = 8
+LAUNCH_BYTES = 4096
+"""About what the record of one launch takes, apart from its arrays."""
 SMALL_BYTES = 1 << 20
 
 NOT_SEEN = "the launch's arguments could not be kept"
@@ -48,6 +50,7 @@ class Launch:
     """Each source of arguments, with the position among its results of each argument."""
     missing_because: str = NOT_SEEN
     """Empty if it can be run again."""
+    lease: Lease | None = None
     serial: int = field(default_factory=_serials.__next__)
 
 
@@ -111,6 +114,8 @@ class History:
         results, lease = head.results, head.lease
         if self.has_donation:
             if any(map(is_deleted, results)) or not (room := Lease.take(self.budget, size)):
+                # Give up the chain, so that the next launch finds room to start a new one.
+                head.launch = head.source = Launch(head.launch.program, step=head.launch.step)
                 return None
             results, lease = copy_of(results), room
         head.source = Checkpoint(results, lease, head.launch)
@@ -140,6 +145,10 @@ class History:
             else:
                 launch.missing_because = TOO_LARGE
                 return
+        launch.lease = Lease.take(self.budget, LAUNCH_BYTES if links else 0)
+        if launch.lease is None:
+            launch.missing_because = TOO_LARGE
+            return
         launch.kept, launch.links, launch.missing_because = kept, links, ""
 
 

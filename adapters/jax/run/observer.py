@@ -71,6 +71,7 @@ class Observers:
     def check_latest(self) -> None:
         """A NaN of the last update has no later loss to show in."""
         if (latest := self.unchecked) is not None:
+            self.unchecked = None
             observer, head = latest
             observer.check(head.launch, head.results, head, thoroughly=True, notes_loss=False)
 
@@ -153,6 +154,7 @@ class Observer:
         # Without the executable, running forward is slow, and here a checkpoint is free.
         if head and (thoroughly or not (launch.rerun or self._history.has_donation)):
             made = self._history.checkpoint(head, self._result_bytes)
+            thoroughly &= bool(made or launch.missing_because)  # else the next launch tries again
             check.checkpoint = made if thoroughly else None
             if made and not check.rules:
                 made.made_by = None
@@ -170,8 +172,8 @@ class Observer:
             arrays = history.copy_of(arrays)
         check.arrays += [(output, results[output.position]) for output in self._losses]
         check.arrays += zip(others, arrays, strict=True)
-        if head is not None:
-            shared.unchecked = None if thoroughly else (self, head)
+        if head is not None and not thoroughly:
+            shared.unchecked = self, head
         if thoroughly:
             check.seconds.append(time.thread_time() - began)
             self._checked_at, self._costs = self._launches.steps.number, check.seconds

@@ -269,6 +269,15 @@ def test_a_state_that_is_too_large_gets_its_step_and_a_way_to_go_on(watch):
     assert 'when = "nonfinite"' in replay["reason"]
 
 
+def test_a_donated_state_of_which_only_one_copy_fits_is_replayed(watch):
+    watch(with_nan_rule(presets.DEFAULT, NAN_RULE + '\nhold_bytes = "1MiB"'))
+    step, weights = descent(lambda w, x: jnp.log(w * x).sum(), donate_argnums=0), jnp.ones(100_000)
+    for x in (1.0, 1.0, 1.0, 1.0, -1.0):
+        weights, _ = step(weights, x)
+        assert adapters.flush(PATIENCE)
+    assert [(at, replay["op"]) for at, replay in replays(watch)] == [(4, "log")]
+
+
 def test_a_stop_leaves_the_program_its_donated_state(watch):
     watch(with_nan_rule(presets.DEFAULT, 'then = ["stop"]'))
     step, weights = descent(lambda w, x: jnp.log(w * x).sum(), donate_argnums=0), jnp.ones(4)
