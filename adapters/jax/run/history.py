@@ -19,6 +19,7 @@ from debug_agent.adapters.jax.lower.program import Program
 from debug_agent.adapters.sdk import Budget, Lease, StepRef
 
 MAX_CHAINS = 8
+LONG_CHAIN = 256
 LAUNCH_BYTES = 4096
 """About what the record of one launch takes, apart from its arrays."""
 SMALL_BYTES = 1 << 20
@@ -51,6 +52,8 @@ class Launch:
     missing_because: str = NOT_SEEN
     """Empty if it can be run again."""
     lease: Lease | None = None
+    depth: int = 0
+    """How many launches lie between it and a checkpoint."""
     serial: int = field(default_factory=_serials.__next__)
 
 
@@ -114,8 +117,8 @@ class History:
         results, lease = head.results, head.lease
         if self.has_donation:
             if any(map(is_deleted, results)) or not (room := Lease.take(self.budget, size)):
-                # Give up the chain, so that the next launch finds room to start a new one.
-                head.launch = head.source = Launch(head.launch.program, step=head.launch.step)
+                if head.launch.depth > LONG_CHAIN:  # give it up, so that a new one finds room
+                    head.launch = head.source = Launch(head.launch.program, step=head.launch.step)
                 return None
             results, lease = copy_of(results), room
         head.source = Checkpoint(results, lease, head.launch)
@@ -149,6 +152,7 @@ class History:
         if launch.lease is None:
             launch.missing_because = TOO_LARGE
             return
+        launch.depth = max((s.depth + 1 for s, _ in links if isinstance(s, Launch)), default=0)
         launch.kept, launch.links, launch.missing_because = kept, links, ""
 
 

@@ -154,7 +154,7 @@ class Observer:
         # Without the executable, running forward is slow, and here a checkpoint is free.
         if head and (thoroughly or not (launch.rerun or self._history.has_donation)):
             made = self._history.checkpoint(head, self._result_bytes)
-            thoroughly &= bool(made or launch.missing_because)  # else the next launch tries again
+            thoroughly &= head.launch is launch  # if the chain was given up, the next launch tries
             check.checkpoint = made if thoroughly else None
             if made and not check.rules:
                 made.made_by = None
