@@ -1,6 +1,5 @@
 """Puts the parts of the PyTorch adapter together."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -99,7 +98,6 @@ class TorchAdapter(Adapter):
             models,
             self._optimizers,
             self._outermost.is_running,
-            is_in_compiled_graph,
         )
         muted = forensics.replays.muted
         self._stack = Stack(runtime, models, ties, self._optimizers, unclipped, measurer, muted)
@@ -214,8 +212,3 @@ class TorchAdapter(Adapter):
 def _agree(name: str) -> str:
     """Proposes a run name, and returns the first that any rank has proposed."""
     return str(compat.default_store().compare_set("debug_agent/run", "", name).decode())
-
-
-def is_in_compiled_graph() -> bool:
-    ops = sys.modules.get("debug_agent.adapters.torch.compiled.ops")
-    return ops is not None and ops.call_in_backward() is not None

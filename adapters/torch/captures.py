@@ -3,6 +3,7 @@
 torch.compile's `mode="reduce-overhead"` and `make_graphed_callables` use that class too.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,6 +23,8 @@ from debug_agent.protos import wire_pb2 as wire
 
 NO_KERNEL = "measuring inside a CUDA graph needs the Triton kernel; see why it is not in use"
 UNSEEN = "a CUDA graph that was captured before attach() is replayed; nothing inside it is measured"
+_COMPILED_OPS = "debug_agent.adapters.torch.compiled.ops"
+"""Imported only once the program compiles something."""
 
 Original = Callable[..., Any]
 
@@ -34,7 +37,6 @@ class Captures:
         models: Models,
         optimizers: Optimizers,
         is_inside_model: Callable[[], bool],
-        is_inside_compiled: Callable[[], bool],
     ) -> None:
         self._guard, self._steps, self._sites = runtime.guard, runtime.steps, runtime.sites
         self._recorder = runtime.recorder
@@ -42,7 +44,6 @@ class Captures:
         self._models = models
         self._optimizers = optimizers
         self._is_inside_model = is_inside_model
-        self._is_inside_compiled = is_inside_compiled
         self._scripts: sdk.WeakKeys[object, Script] = sdk.WeakKeys()
         self._capturing: dict[int, ExitStack] = {}
         """By the graph's id, what to undo when its capture ends."""
@@ -89,11 +90,12 @@ class Captures:
     def _prepare(self, graph: Any, undo: ExitStack) -> None:
         measurer, steps = self._measurer, self._steps
         steps.wake()
-        is_compilers = self._is_inside_compiled() or compat.in_backward()
+        is_compilers = _is_in_compiled_graph() or compat.in_backward()
         stand_ins = () if is_compilers else self._stand_ins()
+        needs_taps = _has_compiled_taps() if is_compilers else bool(stand_ins)
         taps = None
         try:
-            streams = measurer.streams.in_use() if is_compilers or stand_ins else None
+            streams = measurer.streams.in_use() if needs_taps else None
             if streams is not None and (ring := measurer.rings.of(streams.device)) is not None:
                 taps = Taps(ring, steps.plan.has_action("histogram"))
                 graph.debug_agent_taps = taps  # its kernels use that memory, also after `detach`
@@ -118,7 +120,7 @@ class Captures:
         self._fit_hooks()
 
     def _stand_ins(self) -> sdk.Probes:
-        """Probes that ask for all that an edit may later want, so that it gets a tap."""
+        """Placeholder probes that reserve taps during capture, for all that an edit may want."""
         plan, usual = self._steps.plan, frozenset({"output", "grad"})
         asked = [(probe, probe.tensors) for probe in plan.probes]
         asked += [(rule.probe, rule.tensors) for rule in plan.rules]
@@ -129,9 +131,9 @@ class Captures:
                 tensors=usual | (tensors & {"input"}),
             )
             for probe, tensors in asked
-            if not probe.selector.chooses_ops and tensors & {"input", *usual}
+            if probe.may_tap and not probe.selector.chooses_ops and tensors & {"input", *usual}
         ]
-        if plan.arm is not None:
+        if plan.arm is not None and not plan.arms_nothing:
             blank = sdk.Probe.decode(wire.Probe(actions=["stats"], tensors=usual, every=1))
             probes.append(replace(blank, selector=replace(blank.selector, match=plan.arm)))
         return tuple(map(sdk.ProbeState, probes))
@@ -195,8 +197,19 @@ class Captures:
     def _announce(self, graph: Any, script: Script | None) -> bool:
         """Reports a replay as a call of its model. False if the replay is only part of a call."""
         self._has_unseen |= script is None
-        if self._is_inside_model() or self._is_inside_compiled() or compat.in_backward():
+        self._sites.note_compiled_code()
+        if self._is_inside_model() or _is_in_compiled_graph() or compat.in_backward():
             return False
         model, name = (script and script.model) or (lambda: None, "CUDAGraph")
         self._steps.model_called(graph if (module := model()) is None else module, name)
         return True
+
+
+def _is_in_compiled_graph() -> bool:
+    ops = sys.modules.get(_COMPILED_OPS)
+    return ops is not None and ops.call_in_backward() is not None
+
+
+def _has_compiled_taps() -> bool:
+    ops = sys.modules.get(_COMPILED_OPS)
+    return ops is not None and ops.has_capturable_taps.is_set()

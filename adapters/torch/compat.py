@@ -265,6 +265,11 @@ def unwrap(module: nn.Module) -> nn.Module:
         module = wrapped
 
 
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether `module` is what `torch.compile` returns for a module."""
+    return "_orig_mod" in module._modules
+
+
 def is_replicated(module: nn.Module, stages: int = 1) -> bool:
     """Whether DDP, perhaps inside other wrappers, averages all gradients over all the ranks that
     have the module. A pipeline divides the ranks between its `stages`."""

@@ -59,6 +59,12 @@ class Probe:
             budget=message.budget,
         )
 
+    @property
+    def may_tap(self) -> bool:
+        """Whether it may change a compiled program. A section with a budget never does, nor does
+        a rule that reads no site, such as `recompiles`."""
+        return not self.budget and bool(self.tensors or self.actions & {"trace", "name"})
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -200,7 +206,7 @@ class Plan:
     def has_action(self, action: str) -> bool:
         """Whether any probe or rule that may shape a graph has `action`, even a disabled one."""
         probes = (*self.probes, *(rule.probe for rule in self.rules))
-        return any(action in probe.actions and not probe.budget for probe in probes)
+        return any(action in probe.actions and probe.may_tap for probe in probes)
 
     @property
     def arms_nothing(self) -> bool:

@@ -36,7 +36,7 @@ class Coverage:
     known: dict[Probes, SiteRequest] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.unbudgeted = tuple(state for state in self.probes if not state.probe.budget)
+        self.tapping = tuple(state for state in self.probes if state.probe.may_tap)
 
     def select(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
         """A probe with a budget is in `due` only during an audit."""
@@ -47,7 +47,7 @@ class Coverage:
         self.request = self._request(tuple(state for state in own if state in due))
         hooked = tuple(state for state in own if state in live)
         self.needs_hooks_for = self._request(hooked)
-        self.may_activate = self._request(tuple(s for s in hooked if not s.probe.budget))
+        self.may_activate = self._request(tuple(s for s in hooked if s.probe.may_tap))
         self.ops_requested = not for_ops.isdisjoint(due)
         self.ops_may_activate = not for_ops.isdisjoint(live)
 
@@ -73,9 +73,14 @@ class Site:
         return self.coverage.request
 
     @property
+    def tap_request(self) -> SiteRequest | None:
+        """What is asked of the site inside a compiled graph. An audit alone opens no tap."""
+        return self.coverage.may_activate and self.coverage.request
+
+    @property
     def probes(self) -> Probes:
         """The probes that cover the site and may shape a compiled graph, even disabled ones."""
-        return self.coverage.unbudgeted
+        return self.coverage.tapping
 
     def is_covered_by(self, selector: Selector) -> bool:
         if self.enclosing is None:
@@ -217,6 +222,11 @@ class Sites:
             self._set_gates(live, due)
 
         return restore
+
+    def note_compiled_code(self) -> None:
+        """Has `status` and `why` say that the sections with a budget have not looked inside."""
+        for state in self.probes:
+            state.met_compiled_code = bool(state.probe.budget)
 
     def shut_gates(self) -> None:
         """Replaces the lock first: in a forked child, a thread that is gone may still hold it."""

@@ -217,6 +217,15 @@ class Steps:
     def audit_now(self) -> None:
         """Audits the rest of this step and the next few, since something has gone wrong."""
         self._sites.audits.ask(self.number)
+        self._select_again()
+
+    def stop_audits(self) -> None:
+        """Ends this audit and all later ones, since reading a site would change what is compiled."""
+        if self._sites.audits.is_possible:
+            self._sites.audits.is_possible = False
+            self._select_again()
+
+    def _select_again(self) -> None:
         with self.lock:
             if self._sites.select(self._resolver.identity, self.number):
                 self._frameworks.each(lambda adapter: adapter.rebind())

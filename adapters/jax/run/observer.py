@@ -64,8 +64,7 @@ class Observers:
         sites = self.launches.sites
         if self._wanted is None or self._wanted.sections != (sites.live, sites.due):
             self._wanted = Wanted.of(sites)
-            for state in sites.live:
-                state.met_compiled_code = bool(state.probe.budget)
+            sites.note_compiled_code()
         return self._wanted
 
     def check_latest(self) -> None:

@@ -36,6 +36,16 @@ class Arming:
         self._count = 0
         self._last = ""
 
+    def prepare(self, module: nn.Module, holder: nn.Module) -> None:
+        """Before Dynamo traces a call of `module`: names it, and moves audits out of the way."""
+        models = self._models
+        if id(module) not in models.members and self._sites.discovers:
+            with self._hider.paused():
+                models.discover(holder)
+        if models.note_traced(module, guards_all_hooks=not compat.ignores_new_hooks()):
+            with self._hider.paused():
+                models.fit_hooks()
+
     def arms(
         self,
         layout: GraphLayout,
@@ -44,9 +54,6 @@ class Arming:
         holder: nn.Module,
         on_cpu: Callable[[], bool],
     ) -> bool:
-        if id(module) not in self._models.members and self._sites.discovers:
-            with self._hider.paused():
-                self._models.discover(holder)
         if (code := layout.code()) is not None and traced.name in self._missed.get(code, ()):
             return True
         sites = self._models.counterparts(module, holder)
@@ -96,11 +103,14 @@ class Arming:
         return False
 
     def review_unseen(self) -> None:
-        """Drops the graphs compiled before `attach`, which have no taps, once a probe is live."""
-        if not (self._unseen and self._sites.live):
+        """Drops the graphs compiled before `attach`, which have no taps, once a probe needs one."""
+        if not self._unseen:
+            return
+        self._sites.note_compiled_code()
+        if not (tapping := [state for state in self._sites.live if state.probe.may_tap]):
             return
         if not compat.may_recompile():
-            explain_skip(self._sites.live, NO_RECOMPILE)
+            explain_skip(tapping, NO_RECOMPILE)
             return
         while self._unseen:
             self._drop(self._unseen.pop(), "it was compiled before attach(); attach earlier")

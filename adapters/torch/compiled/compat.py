@@ -10,13 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import compiled_autograd, convert_frame, eval_frame, guards, symbolic_convert
+from torch._dynamo import (
+    compiled_autograd,
+    convert_frame,
+    eval_frame,
+    guards,
+    symbolic_convert,
+    utils,
+)
 from torch._dynamo.code_context import code_context
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import BackendCompilerFailed, ShortenTraceback
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
-from torch._dynamo.utils import guard_failures
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 from torch._guards import ChainedSource, TracingContext
 from torch._higher_order_ops import effects
@@ -33,6 +39,7 @@ Output = Any
 
 COMPILE_FRAME = (convert_frame, "_compile")
 CALL_MODULE = (UnspecializedNNModuleVariable, "call_function")
+HAS_HOOKS = (utils, "nnmodule_has_hooks")
 END_GRAPH = (OutputGraph, "compile_subgraph")
 CALL_BACKEND = (OutputGraph, "call_user_compiler")
 LOG_GRAPH_BREAK = (
@@ -168,7 +175,7 @@ def _guard_by(holds: Callable[[], bool], boundary: Guard, builder: Any, guard: A
 
 def failed_guards(code: CodeType) -> list[str]:
     """Dynamo's log of guard failures: an entry per cached graph, for each call that missed."""
-    return [str(reason) for reason in guard_failures.get(code, ())]
+    return [str(reason) for reason in utils.guard_failures.get(code, ())]
 
 
 def graph_break_of(*args: Any, **kwargs: Any) -> tuple[str, traceback.StackSummary]:

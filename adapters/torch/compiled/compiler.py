@@ -15,7 +15,7 @@ from debug_agent.adapters.torch.compiled.explain import Compilation
 from debug_agent.adapters.torch.compiled.tracing import GraphTrace
 from debug_agent.adapters.torch.graphs.listing import graph_hash
 from debug_agent.adapters.torch.graphs.record import store_listings
-from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
+from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours, has_user_hooks
 from debug_agent.adapters.torch.modules.models import Models
 
 __all__ = ["Compiler", "calls"]  # the API finds `calls` among the loaded modules
@@ -62,6 +62,7 @@ class Compiler:
             compat.never_compile(code)
         patches.wrap(*compat.COMPILE_FRAME, self._compile_frame)
         patches.wrap(*compat.CALL_MODULE, self._call_module)
+        patches.wrap(*compat.HAS_HOOKS, self._has_hooks)
         patches.wrap(*compat.LOG_GRAPH_BREAK, self._log_graph_break)
         patches.wrap(*compat.END_GRAPH, self._end_graph)
         patches.wrap(*compat.CALL_BACKEND, self._call_backend)
@@ -81,6 +82,8 @@ class Compiler:
             with self._hider.paused():
                 self._steps.wake()
                 self._models.refresh()
+                if compat.has_compiled_autograd():  # it would compile an audit's gradient hooks
+                    self._steps.stop_audits()
             self._hider.hide(on_modules=compat.ignores_new_hooks())
             reason = self._arming.recompiled.pop(code, None)
             if self._explainer.wants("compilation"):
@@ -118,6 +121,13 @@ class Compiler:
         with self._guard:
             trace.leave_module(traced, result)
         return result
+
+    def _has_hooks(self, original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
+        """After a graph break, Dynamo compiles a module of torch.nn only if it has forward hooks."""
+        with self._guard:
+            if kwargs == {"check_forward_hooks": True} and not has_user_hooks(module):
+                return False
+        return original(module, *args, **kwargs)
 
     def _log_graph_break(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._frames and (explanation := self._frames[-1].explanation) is not None:

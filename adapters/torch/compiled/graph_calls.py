@@ -12,6 +12,7 @@ from debug_agent.adapters.sdk import (
     Notes,
     Site,
     SiteRequest,
+    Sites,
     Steps,
     TensorRequest,
     check_note,
@@ -38,6 +39,7 @@ class GraphCalls:
         self,
         guard: Guard,
         steps: Steps,
+        sites: Sites,
         notes: Notes,
         bindings: Bindings,
         visits: Visits,
@@ -46,6 +48,7 @@ class GraphCalls:
     ) -> None:
         self.guard = guard
         self.steps = steps
+        self.sites = sites
         self.notes = notes
         self.bindings = bindings
         self.visits = visits
@@ -100,6 +103,7 @@ class GraphCall:
         self._catch_up(next((i for i, mark in enumerate(marks) if not mark.is_early), len(marks)))
         if self._binding.sites:
             self._steps.begin()
+            self._shared.sites.note_compiled_code()
         for index in self.layout.with_inputs:
             mark = self.layout.marks[index]
             for position, argument in mark.inputs.items():
@@ -159,7 +163,7 @@ class GraphCall:
 
     def _request(self, mark: Mark) -> SiteRequest | None:
         site = self._binding.sites.get(mark.site)  # type: ignore[arg-type]
-        return None if site is None else site.request
+        return None if site is None else site.tap_request
 
     def _catch_up(self, index: int) -> None:
         marks = self.layout.marks

@@ -27,6 +27,8 @@ class _Running(threading.local):
 
 
 running = _Running()
+has_capturable_taps = threading.Event()
+"""Set once a traced tap can stay inside a CUDA graph. Until then, a capture needs no Triton."""
 
 
 def current_graph_calls() -> GraphCalls | None:
@@ -124,6 +126,8 @@ def tap(
     """
     if not values:
         return
+    if capturable:
+        has_capturable_taps.set()
     tensors = [value if isinstance(value, Tensor) else _as_tensor(value) for value in values]
     wanted = [i for i in differentiated if tensors[i].requires_grad and torch.is_grad_enabled()]
     if not any(map(compat.is_fake, tensors)):

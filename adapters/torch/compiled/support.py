@@ -135,6 +135,13 @@ class CompileSupport:
         compiler.install(self._patches)
         bindings = Bindings(sites, models, arming)
         self._graph_calls = GraphCalls(
-            guard, steps, runtime.notes, bindings, self._visits, self._ranges, self._outermost
+            guard,
+            steps,
+            sites,
+            runtime.notes,
+            bindings,
+            self._visits,
+            self._ranges,
+            self._outermost,
         )
         self._arming, self.compiler = arming, compiler

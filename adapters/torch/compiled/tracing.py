@@ -49,6 +49,7 @@ class GraphTrace:
             holding = compat.evaluate(holder, self._scope)
         except (NameError, LookupError, SyntaxError):  # not one of the frame's own values
             return None
+        self._arming.prepare(module, holding)
         traced = self._register(TracedSite("module", name, _user_line(translator), holder))
         if not self.depth:
             self._add(Mark("model", traced))

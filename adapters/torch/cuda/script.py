@@ -75,7 +75,8 @@ class Script:
         first_calls: dict[sdk.Site, int] = {}
         for site, slot, call, tap in self._tensors:
             kind = self._recorder.slots[slot].tensor
-            if site.request is None or (request := site.request.tensors.get(kind)) is None:
+            asked = site.tap_request
+            if asked is None or (request := asked.tensors.get(kind)) is None:
                 continue
             if site not in first_calls:
                 series = site.name if site in self._forward else (site.name, "replayed backward")

@@ -12,9 +12,10 @@ from types import FrameType
 
 from torch import nn
 
-from debug_agent.adapters.sdk import ROOT, Site, Sites, explain_skip
+from debug_agent.adapters.sdk import ROOT, Site, Sites, WeakKeys, explain_skip
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.modules.chains import intact_check, is_chain
+from debug_agent.adapters.torch.modules.hooks import has_user_hooks
 from debug_agent.adapters.torch.modules.module_hooks import ModuleHooks
 
 NO_HOOKS = "TorchScript modules take no hooks; probe the model unscripted"
@@ -45,6 +46,8 @@ class Member:
     located: bool = False
     """Whether the site's source is the line that calls the module, rather than its definition."""
     tracks_ops: bool = False
+    compiled: Callable[[], nn.Module | None] | None = None
+    """The wrapper that `torch.compile` has put around a submodule."""
 
 
 class Models:
@@ -62,6 +65,8 @@ class Models:
         self._stale = False
         self._by_type: dict[type, list[Member]] = {}
         self._by_site: dict[Site, Member] = {}
+        self._traced: WeakKeys[type, bool] = WeakKeys()
+        """The classes whose calls Dynamo has traced, and whether it guards even on having no hook."""
         self._ddp: dict[int, Callable[[], nn.Module | None]] = {}
         """By a module's id, the DistributedDataParallel around it."""
         self._registrations = [
@@ -178,6 +183,13 @@ class Models:
         if self._stale:
             self._name_all()
 
+    def note_traced(self, module: nn.Module, guards_all_hooks: bool) -> bool:
+        """Notes that Dynamo traces a call of `module`. Its graph may serve the whole class.
+        Returns whether the hooks must be fitted again."""
+        is_new = self._traced.get(type(module)) != guards_all_hooks
+        self._traced[type(module)] = guards_all_hooks
+        return is_new
+
     def fit_hooks(self) -> None:
         self._fit(self.living_members())
 
@@ -199,7 +211,7 @@ class Models:
             member.tracks_ops = inherited or coverage.ops_may_activate
             member.hooks.visits.outer_chain = None
             if not isinstance(module, compat.ScriptModule):
-                member.hooks.fit(module, member.tracks_ops)
+                self._fit_member(member, module)
             elif coverage.may_activate:
                 for request in coverage.may_activate.tensors.values():
                     explain_skip(request.probes, NO_HOOKS)
@@ -207,6 +219,18 @@ class Models:
             member.hooks.visits.chain_check = None
             if member.hooks.after_hook and not member.tracks_ops and is_chain(module):
                 self._link_chain(member, module)
+
+    def _fit_member(self, member: Member, module: nn.Module) -> None:
+        """An audit's hooks come and go, so they must not be where Dynamo guards on hooks."""
+        coverage = member.hooks.site.coverage
+        request = coverage.needs_hooks_for
+        if (guards_all := self._traced.get(type(module))) is not None:
+            wrapper = None if member.compiled is None else member.compiled()
+            if wrapper is not None and not (coverage.may_activate or member.tracks_ops):
+                module = wrapper  # its hooks run outside the graph
+            elif guards_all or has_user_hooks(module):
+                request = coverage.may_activate
+        member.hooks.fit(module, request, member.tracks_ops)
 
     def _link_chain(self, chain: Member, module: nn.Module) -> None:
         children = [self.members.get(id(child)) for child in module.children()]
@@ -268,7 +292,9 @@ class Models:
         self._by_type.clear()
         for child_name, child in module.named_children():
             child_path = f"{path}.{child_name}" if path else child_name
-            self._name(compat.unwrap(child), child_path, model, member, before)
+            self._name(inner := compat.unwrap(child), child_path, model, member, before)
+            if compat.is_compile_wrapper(child):
+                self.members[id(inner)].compiled = weakref.ref(child)
 
 
 def _definition(module: nn.Module) -> str:

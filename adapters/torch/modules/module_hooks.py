@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_compiling
 
-from debug_agent.adapters.sdk import Guard, Site
+from debug_agent.adapters.sdk import Guard, Site, SiteRequest
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.compat import is_fx_tracing
 from debug_agent.adapters.torch.derived.unit_peaks import UnitPeaks
@@ -39,6 +39,7 @@ class ModuleHooks:
         self._ranges = ranges
         self._ops = ops
         self._peaks = peaks
+        self._hooked = id(module)
         self._has_peaks = False
         self._encloses = False
         """Whether a call may need a span, a profiler range, or its ops watched."""
@@ -49,18 +50,18 @@ class ModuleHooks:
     def installed(self) -> tuple[bool, bool]:
         return self.before_hook is not None, self.after_hook is not None
 
-    def fit(self, module: nn.Module, tracks_ops: bool) -> None:
-        """Adds or removes hooks to fit what may be asked of the site."""
-        request = self.site.coverage.needs_hooks_for
+    def fit(self, module: nn.Module, request: SiteRequest | None, tracks_ops: bool) -> None:
+        """Adds or removes hooks on `module`, so that they can serve `request`."""
         kinds = {} if request is None else request.tensors
         self._encloses = tracks_ops or bool(request and (request.trace or request.name))
         self._encloses |= "attention_logits" in kinds
         self._has_peaks = "unit_peaks" in kinds
         before = self._encloses or "input" in kinds
         after = before or "output" in kinds or "grad" in kinds or self._has_peaks
-        if (before, after) == self.installed:
+        if (before, after) == self.installed and self._hooked == id(module):
             return
         self.remove()
+        self._hooked = id(module)
         if before:
             self.before_hook = Hook(module, self.before, before=True)
         if after:

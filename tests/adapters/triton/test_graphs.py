@@ -10,6 +10,7 @@ from debug_agent import adapters
 from debug_agent.adapters.torch import captures
 from debug_agent.adapters.torch import measurer as measure
 from debug_agent.adapters.torch.cuda import launches, taps
+from debug_agent.agent import presets
 from debug_agent.doctor import checks
 from debug_agent.doctor.probing import Probing
 from debug_agent.doctor.with_torch import Torch
@@ -223,6 +224,26 @@ def test_compiled_taps_stay_inside_the_graph_until_a_dump_is_asked_for(watch, gp
     run(range(6, 8))
     assert [(d["step"], d["tensor"]) for d in watch.dumps()] == [(7, "output"), (7, "grad")]
     assert [bool(own) for own in cuts[2:]] == [True, True]
+
+
+def test_the_default_config_puts_nothing_into_a_capture(watch, gpu):
+    watch(presets.DEFAULT, model := new_model())
+    job = Job(gpu, model)  # in the first step, which is audited
+    job.replay(3)
+    assert "measure_captured" not in dict(gpu.launches)
+    assert all(map(torch.equal, model.parameters(), job.twin.parameters()))
+    assert "compiled" in watch.probe("history")["note"]
+
+
+def test_the_default_config_puts_nothing_into_a_compiled_capture(watch, gpu):
+    torch.compiler.reset()
+    watch(presets.DEFAULT, model := new_model())
+    compiled = torch.compile(lambda x: model(x), backend=graph_backend(gpu, cuts := []))
+    for step in range(4):
+        compiled(batch(step)).square().sum().backward()
+        adapters.step()
+    assert cuts == [[], []]
+    assert "measure_captured" not in dict(gpu.launches)
 
 
 def test_no_array_operation_runs_in_the_pool_of_a_compiled_graph(watch, gpu, monkeypatch):
