@@ -1,6 +1,10 @@
-"""A torch_xla training step of distilgpt2's architecture, with and without probes."""
+"""torch_xla: whole small runs under the default config, and a GPT-2 step with probes."""
 
 import os
+import resource
+import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,8 +15,10 @@ import torch
 import torch_xla
 from transformers import GPT2Config, GPT2Model
 
-from benchmarks.measure import QUICK, compare, watching
+from benchmarks.measure import QUICK, compare, cpu_seconds, judge, watching
 from debug_agent import adapters
+from debug_agent.agent import presets
+from tests.harness import Agent
 
 STATISTICS = "statistics on every block"
 CONFIGS = {
@@ -24,7 +30,38 @@ CONFIGS = {
 }
 
 
-def main() -> None:
+def run_whole(agent: Agent, *arguments: str) -> tuple[float, str]:
+    """The processor time of the program and of the running agent, and what the program printed."""
+
+    def seconds() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return children.ru_utime + children.ru_stime + cpu_seconds(agent.process.pid)
+
+    before, command = seconds(), [sys.executable, "-m", "benchmarks.xla_run", *arguments]
+    printed = subprocess.check_output(command, text=True)
+    agent.store()
+    return seconds() - before, printed
+
+
+def whole_runs() -> None:
+    rounds = 1 if QUICK else 5
+    print(f"\ntorch_xla: processor time of a whole run under the default config ({rounds} rounds)")
+    with watching() as watch:
+        watch.agent.edit(presets.DEFAULT)
+        run_whole(watch.agent, "denoiser", "watched")  # the agent's start ends with its first write
+        for model in ("denoiser", "encoder"):
+            ratios = []
+            for _ in range(rounds):
+                bare, expected = run_whole(watch.agent, model)
+                watched, printed = run_whole(watch.agent, model, "watched")
+                assert printed == expected, "the loss, compilations or executions differ"
+                ratios.append(watched / bare)
+            ratio, spread = statistics.median(ratios), f"{min(ratios):.3f} to {max(ratios):.3f}"
+            verdict = judge(ratio <= 1.3, "at most 1.3x")
+            print(f"  {model:44}{bare:11.3g} s {ratio:8.3f}x ({spread})  {verdict}", flush=True)
+
+
+def probed_step() -> None:
     torch.manual_seed(0)
     # A small vocabulary and no head: the blocks, which are probed, then take the whole step.
     width, layers = (48, 1) if QUICK else (768, 6)
@@ -62,4 +99,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    whole_runs()
+    probed_step()

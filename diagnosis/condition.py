@@ -99,6 +99,10 @@ class Condition:
     ) -> Finding | None:
         return None
 
+    def is_near_firing(self, step: int) -> bool:
+        """Whether the next compilations may be quoted in a finding, and so need their details."""
+        return False
+
     def on_tick(self, progress: Progress) -> Finding | None:
         """Called ten times a second, on a background thread, once the first step has begun."""
         return None

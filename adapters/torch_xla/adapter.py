@@ -62,10 +62,9 @@ class XlaAdapter(Adapter):
 
     def rebind(self) -> None:
         self._explanations.follow_plan()
-        # A rule's shadow counts too, so that all hosts write the same sources into their HLO.
-        by_rule = any(s.rule and s.rule.kind.reads_compilations for s in self.runtime.sites.due)
-        wanted = by_rule or self.runtime.explainer.wants("compilation")
-        self._names.keep_all_sources(wanted and not compat.faults)
+        self._keep_sources()
+        if self._is_runtime_up():
+            self._stop_audits()
         if self._explanations.on:
             self._launches.intercept_reads()
 
@@ -86,7 +85,7 @@ class XlaAdapter(Adapter):
     def remarks(self) -> list[str]:
         if compat.faults:
             return [compat.describe_faults()]
-        return self._costs.remarks() + [LOCKSTEP] * self.runtime.sites.in_lockstep
+        return self._costs.remarks() + ([LOCKSTEP] if self.runtime.sites.in_lockstep else [])
 
     def placement(self) -> Placement | None:
         """None for a single-process runtime, which cannot know of a launcher's other processes."""
@@ -132,7 +131,8 @@ class XlaAdapter(Adapter):
             launch.afterwards.append(self._names.restore_flag)
         if self._explanations.on:
             with self.runtime.guard:
-                launch.afterwards.append(self._explanations.before(launch, device, switched))
+                explain = self._explanations.before(launch, device, switched)
+                launch.afterwards += [explain, self._keep_sources]
         if is_sync:
             launch.afterwards.append(partial(self._synced, runs))
 
@@ -145,6 +145,20 @@ class XlaAdapter(Adapter):
         change()
         with self.runtime.guard:
             self._explanations.restart_counts()
+
+    def _keep_sources(self) -> None:
+        """In lockstep a rule's state must not decide, or the hosts' HLO could differ."""
+        runtime = self.runtime
+        if runtime.sites.in_lockstep:
+            wanted = runtime.steps.plan.explain.compilations
+        else:
+            wanted = runtime.explainer.wants_details("compilation")
+        self._names.keep_all_sources(wanted and not compat.faults)
+
+    def _stop_audits(self) -> None:
+        """Reading a lazy tensor adds ops to the step's graph, which is then compiled again."""
+        self.runtime.steps.stop_audits()
+        self.runtime.sites.note_compiled_code()
 
     def _needs_lockstep(self) -> bool:
         """Assumes that there are other hosts until the XLA runtime is up and can tell."""
@@ -191,6 +205,7 @@ class XlaAdapter(Adapter):
         self._has_sites = True
         if not compat.faults and any(p.device.type == "xla" for p in model.parameters()):
             steps.expect("sync")
+            self._stop_audits()
 
 
 def _is_ready(tensor: Tensor) -> bool:

@@ -122,6 +122,9 @@ class Explanations:
 
         Once a graph has run its ops are gone, so every new one is outlined beforehand.
         """
+        outlines = self._explainer.wants_details("compilation")
+        if not (outlines or self._explainer.wants_details("execution")):
+            return "", None, None
         if launch.call in ("run cached", "run stablehlo"):
             return _hexadecimal(launch.graph), None, None
         if launch.call == "sync":
@@ -133,7 +136,7 @@ class Explanations:
         with unobserved():
             compat.wait_for_device(device)
             graph = _hexadecimal(compat.graph_hash(roots))
-            if not self._explainer.wants("compilation"):
+            if not outlines:
                 return graph, None, None
             earlier = self._latest.get(caller)
             if graph in self._seen:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_xla import runtime as xla_runtime
 
 from debug_agent.adapters.sdk import Shard, WeakKeys, Worker
-from debug_agent.adapters.torch.compat import in_backward, unobserved
+from debug_agent.adapters.torch.compat import in_backward, unobserved, version_of
 from debug_agent.adapters.torch.measure.device import MAX_WAITING, DeviceQueue, Transfer
 from debug_agent.adapters.torch_xla import compat, reductions, spmd
 from debug_agent.adapters.torch_xla.delivery import (
@@ -62,6 +62,7 @@ class LazyQueue(DeviceQueue):
         self._windows: Any = WeakKeys()
         """Maps a handle that we returned to the slice of a shared tensor to read in its place."""
         self._originals: Any = WeakKeys()
+        """Maps our copy of a scalar, such as the loss, to the program's own tensor."""
 
     def pieces(self, tensor: Tensor) -> list[tuple[Tensor, Shard | None]]:
         self._training = self._training or torch.is_grad_enabled() or in_backward()
@@ -101,10 +102,10 @@ class LazyQueue(DeviceQueue):
             if tiled.copy is None:
                 tiled.copy = tiled.whole.detach().clone()
             return self._window(Source(tiled.copy, tile.box))
-        scalar = compat.is_lazy(tensor) and tensor.numel() == 1
-        computed = scalar and compat.has_data(tensor) and compat.is_functional(tensor)
         copy = tensor.detach().clone()
-        if computed:
+        scalar = compat.is_lazy(tensor) and tensor.numel() == 1 and compat.is_functional(tensor)
+        # A scalar that is updated in place gives its buffer to the next graph, and needs a copy.
+        if scalar and (compat.has_data(tensor) or not version_of(tensor)):
             self._originals[copy] = compat.current_value(tensor)
         return copy
 
@@ -121,7 +122,8 @@ class LazyQueue(DeviceQueue):
     def add(self, device: torch.device, transfer: Transfer) -> None:
         self._in_use()
         with self._lock:
-            if all(t in self._originals for t in transfer.tensors if compat.is_lazy(t)):
+            originals = (self._originals.get(t) for t in transfer.tensors if compat.is_lazy(t))
+            if all(own is not None and compat.has_data(own) for own in originals):
                 # Their copies would give an otherwise empty sync a graph to run.
                 sources = [Source(self._originals.get(t, t)) for t in transfer.tensors]
                 queue = self._computed
@@ -160,7 +162,7 @@ class LazyQueue(DeviceQueue):
         """Pops the pending reads, for a graph about to compute them. Pass them to `read` next."""
         with self._lock:
             self._training = False
-            return self._pending.pop(device, [])
+            return [self._without_copy(read) for read in self._pending.pop(device, [])]
 
     def read(self, reads: list[PendingRead]) -> None:
         """The reader thread waits for the device, so tracing goes on."""
@@ -177,7 +179,6 @@ class LazyQueue(DeviceQueue):
         """
         with self._lock:
             computed, self._computed = self._computed, []
-            self._originals.clear()
         if compat.faults:
             self.read(computed)
             return
@@ -191,6 +192,15 @@ class LazyQueue(DeviceQueue):
         for device in list(self._pending):
             for pending_read in self.take(device):
                 pending_read.lost(reason)
+
+    def _without_copy(self, read: PendingRead) -> PendingRead:
+        """Reads a scalar itself, unless a collective has overwritten it. If the program keeps the
+        scalar alive, the graph then has no further output, and is the one that runs without us."""
+        copy = read.sources[0].tensor
+        own = None if read.is_held or len(read.sources) > 1 else self._originals.get(copy)
+        if own is None or compat.faults or compat.node_of(own) != compat.node_of(copy):
+            return read
+        return read._replace(sources=[Source(own)])
 
     def _window(self, source: Source) -> Tensor:
         self._windows[handle := source.tensor.detach()] = source

@@ -30,6 +30,12 @@ class Kind(Condition):
         self._steps: dict[str, deque[int]] = {}
         """For each line, the steps of its latest compilations."""
 
+    def is_near_firing(self, step: int) -> bool:
+        """True from two compilations before a firing: the last is compared with the one before."""
+        window = self.rule.window
+        recent = (sum(step - at < window for at in steps) for steps in self._steps.values())
+        return max(recent, default=0) >= self.rule.count - 2
+
     def after_compilation(
         self, step: int, line: str, message: str, frames: Sequence[str]
     ) -> Finding | None:

@@ -74,6 +74,11 @@ class RuleEngine:
         return any(state.rule.kind.reads_compilations for state in self._due())
 
     @property
+    def is_near_firing(self) -> bool:
+        step = self._recorder.readings.ref.step
+        return any(s.condition.is_near_firing(step) and s.may_fire(step) for s in self._due())
+
+    @property
     def stall_rule(self) -> wire.Rule | None:
         """Of the `stall` rules that could fire now, the one with the shortest wait."""
         step = self._recorder.readings.ref.step

@@ -48,6 +48,10 @@ class Explainer:
             kind == "compilation" and self._rules.reads_compilations
         )
 
+    def wants_details(self, kind: Kind) -> bool:
+        """Like `wants`, for work that slows every step. A rule needs it only before it fires."""
+        return self._is_asked_for(kind) or (kind == "compilation" and self._rules.is_near_firing)
+
     def explain(
         self,
         kind: Kind,

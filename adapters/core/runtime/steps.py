@@ -220,7 +220,7 @@ class Steps:
         self._select_again()
 
     def stop_audits(self) -> None:
-        """Ends this audit and all later ones, since reading a site would change what is compiled."""
+        """Ends this audit and all later ones, as reading a site would change what is compiled."""
         if self._sites.audits.is_possible:
             self._sites.audits.is_possible = False
             self._select_again()

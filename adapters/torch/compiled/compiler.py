@@ -123,7 +123,7 @@ class Compiler:
         return result
 
     def _has_hooks(self, original: Original, module: Any, *args: Any, **kwargs: Any) -> Any:
-        """After a graph break, Dynamo compiles a module of torch.nn only if it has forward hooks."""
+        """After a graph break, Dynamo compiles a torch.nn module only if it has forward hooks."""
         with self._guard:
             if kwargs == {"check_forward_hooks": True} and not has_user_hooks(module):
                 return False

@@ -66,7 +66,7 @@ class Models:
         self._by_type: dict[type, list[Member]] = {}
         self._by_site: dict[Site, Member] = {}
         self._traced: WeakKeys[type, bool] = WeakKeys()
-        """The classes whose calls Dynamo has traced, and whether it guards even on having no hook."""
+        """The classes that Dynamo has traced, and whether it guards even on empty hook tables."""
         self._ddp: dict[int, Callable[[], nn.Module | None]] = {}
         """By a module's id, the DistributedDataParallel around it."""
         self._registrations = [

@@ -1,0 +1,82 @@
+"""Under the default config, torch_xla compiles and runs the graphs that it does without us."""
+
+import pytest
+import torch
+import torch_xla
+from torch_xla.core import xla_model
+
+from debug_agent.adapters.torch_xla import compat
+from debug_agent.agent import presets
+from debug_agent.agent.analysis.why import why
+from tests.adapters.torch_xla.lazy_programs import counted, here, mlp
+
+STEPS = 12
+"""Enough for the audits of steps 0, 1, 2 and 10, if there were any."""
+
+
+def train(width, after_backward=lambda loss: loss, bad_step=None):
+    """Returns what `after_backward` has made of each loss. A new `width` gives new graphs."""
+    model = mlp(width).to("xla")
+    optimizer, kept = torch.optim.AdamW(model.parameters(), lr=0.01), []
+    for step in range(STEPS):
+        x = torch.full((3, 4), torch.nan if step == bad_step else step / 4).to("xla")
+        loss = model(x).square().mean()
+        loss.backward()
+        kept.append(after_backward(loss))
+        del loss
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+    return [None if loss is None else float(loss) for loss in kept]
+
+
+def noted(watch):
+    return watch.values("SELECT number FROM notes WHERE key = 'loss' ORDER BY step")
+
+
+def test_a_program_that_keeps_its_loss_runs_the_very_graphs_of_the_unwatched_run(watch):
+    with counted() as unwatched:
+        expected = train(41, torch.Tensor.detach)
+    watch(presets.DEFAULT)
+    with counted() as watched:
+        assert train(41, torch.Tensor.detach) == expected
+    assert watched == {"compilation": 0, "execution": unwatched["execution"]}
+    assert noted(watch) == expected
+    assert watch.stats() == watch.rows("FROM events WHERE kind = 'rule'") == []
+    assert not compat.keeps_metadata()
+    assert watch.status()["problems"] == []
+    assert "compiled" in watch.probe("history")["note"]
+
+
+@pytest.mark.parametrize(("width", "use"), [(43, lambda loss: None), (45, torch.Tensor.item)])
+def test_a_loss_that_is_dropped_or_read_early_adds_no_compilation_or_execution(watch, width, use):
+    with counted() as unwatched:
+        train(width, use)
+    watch(presets.DEFAULT)
+    with counted() as watched:
+        train(width + 1, use)
+    assert watched == unwatched
+    assert len(noted(watch)) == STEPS
+
+
+def test_the_noted_loss_is_the_one_before_the_program_changed_it_in_place(watch, monkeypatch):
+    monkeypatch.setenv("XLA_ALWAYS_ALLREDUCE", "1")
+    expected = train(41, torch.Tensor.detach)
+    watch(presets.DEFAULT)
+    train(41, lambda loss: loss.detach().mul_(8))
+    assert noted(watch) == pytest.approx(expected)
+    watch(presets.DEFAULT)
+    train(41, lambda loss: xla_model.all_reduce("sum", [loss.detach()], scale=8)[0])
+    assert noted(watch) == pytest.approx(expected)
+
+
+def test_a_recompiles_rule_says_which_op_changed_though_it_looks_only_shortly_before(watch):
+    x = torch.arange(53.0).to("xla")
+    watch(presets.DEFAULT)
+    for step in range(7):
+        _kept, summed = x[: step + 2].cumsum(0), here()
+        torch_xla.sync(), (synced := here())
+    (message,) = watch.values("SELECT message FROM events WHERE kind = 'rule'")
+    assert f", at {summed}" in message
+    assert why(watch.agent.store(), watch.run).fault["source"] == synced
