@@ -11,11 +11,11 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from debug_agent.adapters.bisect import backends, reproducers
-from debug_agent.adapters.bisect.gaps import Tolerances
 from debug_agent.adapters.bisect.program import EagerProgram, describe, producer
 from debug_agent.adapters.bisect.results import BisectError, Finding, Kind, Report, summary_of
 from debug_agent.adapters.bisect.search import Search
 from debug_agent.adapters.bisect.trials import Trial, Trials
+from debug_agent.protos.tolerances import Tolerances
 
 PathLike = str | os.PathLike[str]
 
@@ -50,7 +50,10 @@ def bisect(
     Raises:
         BisectError: The program, the inputs or the backend cannot be used.
     """
-    tolerances = Tolerances(rtol, atol)
+    try:
+        tolerances = Tolerances(rtol, atol)
+    except ValueError as error:
+        raise BisectError(str(error)) from None
     if context < 0:
         raise BisectError(f"context must be 0 or more, not {context}")
     if not isinstance(args, tuple | list | None):

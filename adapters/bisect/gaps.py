@@ -1,24 +1,12 @@
 """How far a backend's tensor is from the reference's, and how far it may be."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from debug_agent.adapters.bisect.results import BisectError
-
-# The same as those of `debug-agent diff`: (rtol, atol).
-_DEFAULTS = {
-    torch.float64: (1e-10, 1e-15),
-    torch.complex128: (1e-10, 1e-15),
-    torch.float32: (1e-5, 1e-8),
-    torch.complex64: (1e-5, 1e-8),
-    torch.float16: (5e-3, 1e-6),
-    torch.bfloat16: (4e-2, 1e-6),
-}
-_NARROW_FLOATS = (0.25, 1e-3)
+from debug_agent.protos.tolerances import Tolerances
 
 
 class Norms(NamedTuple):
@@ -43,23 +31,11 @@ class Gap(NamedTuple):
         return self.error.peak > limit.peak or self.error.rms > limit.rms
 
 
-@dataclass(frozen=True)
-class Tolerances:
-    rtol: float | None = None
-    atol: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
-            if value is not None and not 0 <= value < math.inf:
-                raise BisectError(f"{name} must be a finite number, 0 or more, not {value}")
-
-    def limit(self, dtype: torch.dtype, size: Norms) -> Norms:
-        if not (dtype.is_floating_point or dtype.is_complex):
-            return Norms(0.0, 0.0)
-        rtol, atol = _DEFAULTS.get(dtype, _NARROW_FLOATS)
-        rtol = rtol if self.rtol is None else self.rtol
-        atol = atol if self.atol is None else self.atol
-        return Norms(atol + rtol * size.peak, atol + rtol * size.rms)
+def allowed(tolerances: Tolerances, dtype: torch.dtype, size: Norms) -> Norms:
+    """The error allowed in a tensor of this dtype and size."""
+    name = str(dtype).removeprefix("torch.")
+    rtol, atol = tolerances.between(name, name)
+    return Norms(atol + rtol * size.peak, atol + rtol * size.rms)
 
 
 def measure(expected: Tensor, actual: Tensor) -> Gap:

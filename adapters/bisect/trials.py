@@ -7,10 +7,11 @@ from torch import Tensor, fx
 
 from debug_agent.adapters.bisect import rounding
 from debug_agent.adapters.bisect.backends import Compiler
-from debug_agent.adapters.bisect.gaps import Gap, Norms, Tolerances, measure
+from debug_agent.adapters.bisect.gaps import Gap, Norms, allowed, measure
 from debug_agent.adapters.bisect.pieces import ProgramPiece
 from debug_agent.adapters.bisect.program import EagerProgram
 from debug_agent.adapters.bisect.results import summary_of
+from debug_agent.protos.tolerances import Tolerances
 
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -91,7 +92,7 @@ class Trials:
         except Exception as error:  # noqa: BLE001  (a backend's crash is a result)
             return Trial(piece, raised=summary_of(error))
         limits = [
-            self._tolerances.limit(tensor.dtype, gap.size)
+            allowed(self._tolerances, tensor.dtype, gap.size)
             for tensor, gap in zip(expected, gaps, strict=True)
         ]
         beyond = sum(map(Gap.exceeds, gaps, limits))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from debug_agent.agent.errors import AgentError, StoreError
+from debug_agent.agent.errors import AgentError
 from debug_agent.agent.store.location import resolve
 from debug_agent.protos.address import ADDRESS_VARIABLE, Address, socket_directory
 
@@ -110,11 +110,9 @@ def find_nodes(url: str | None, run: str | None) -> tuple[str, list["wire.Status
             raise absent("name the store with --store")
         url = own.store
     files = Files(resolve(url, Path.cwd()))
-    try:
+    with files.reading():
         layout.require(files)
         nodes = {node.node: node for node in roster.read_roster(files).values()}
-    except OSError as error:
-        raise StoreError(f"cannot read the store at {files.url}: {error}") from None
     if own is not None:
         nodes[own.node] = own
     return files.url, list(nodes.values())

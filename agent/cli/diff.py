@@ -7,6 +7,7 @@ from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import AsJson, Atol, Ranks, Rtol, Steps, StoreUrl, repeatable
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 from debug_agent.agent.cli.progress import progress
+from debug_agent.agent.errors import AgentError
 
 if TYPE_CHECKING:
     from debug_agent.agent.analysis.diff import Comparison, Difference, TokenDifference
@@ -83,7 +84,10 @@ def diff(
     """
     from debug_agent.agent.analysis import diff as analysis
 
-    tolerances = analysis.Tolerances(rtol, atol)
+    try:
+        tolerances = analysis.Tolerances(rtol, atol)
+    except ValueError as error:
+        raise AgentError(f"--{error}") from None
     ours = find_store(store, run_a)
     theirs = ours if store_b is None else find_store(store_b)
     a = analysis.Side(ours, ours.find_run(run_a), rank_a, step_a, attempt_a)

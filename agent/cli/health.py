@@ -1,11 +1,12 @@
 import math
 from typing import TYPE_CHECKING
 
+from debug_agent.agent.analysis.filters import matching, within
 from debug_agent.agent.cli import options
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.output import complain, print_json, print_table, say
 from debug_agent.agent.cli.progress import progress
-from debug_agent.agent.cli.selection import matching, measured_sites, why_no_statistics, within
+from debug_agent.agent.cli.selection import measured_sites, why_no_statistics
 from debug_agent.agent.cli.sparklines import sparkline
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def health(
     """Show each layer's gradient norm, update ratio and other signs of health, outliers first."""
     from debug_agent.agent.analysis import health as analysis
 
-    condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    condition = within(step=steps, rank=ranks)
     opened = find_store(store, run)
     run = opened.find_run(run)
     with progress("reading each layer's figures"):

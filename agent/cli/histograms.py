@@ -4,8 +4,8 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any
 
+from debug_agent.agent.analysis.filters import matching
 from debug_agent.agent.cli.output import complain, print_csv, print_json, print_table, say
-from debug_agent.agent.cli.selection import matching
 from debug_agent.agent.config.nearest import nothing_matches
 from debug_agent.agent.store.shards import summed_bins
 from debug_agent.protos.histogram import (

@@ -7,17 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from debug_agent.agent.analysis import series
+from debug_agent.agent.analysis.filters import matching, within
 from debug_agent.agent.cli import options
 from debug_agent.agent.cli.agents import find_store, refresh
 from debug_agent.agent.cli.output import complain, print_csv, print_json, print_table
 from debug_agent.agent.cli.progress import progress
-from debug_agent.agent.cli.selection import (
-    matching,
-    measured_sites,
-    statistic,
-    why_no_statistics,
-    within,
-)
+from debug_agent.agent.cli.selection import measured_sites, statistic, why_no_statistics
 from debug_agent.agent.cli.sparklines import sparkline
 from debug_agent.agent.config.units import LARGEST
 from debug_agent.protos.enums import STATISTICS
@@ -77,7 +72,7 @@ def show(
     options.at_most_one(json=as_json, csv=as_csv)
     options.at_most_one(trend=trend is not None, histogram=histogram, follow=follow)
     stat = None if trend is None else statistic(trend)
-    condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    condition = within(step=steps, rank=ranks)
     limit = min(limit, LARGEST)
     opened = find_store(store, run)
     run = opened.find_run(run)

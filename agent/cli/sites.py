@@ -1,7 +1,7 @@
+from debug_agent.agent.analysis.filters import matching
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import AsCsv, AsJson, RunName, SitePattern, StoreUrl, at_most_one
 from debug_agent.agent.cli.output import complain, print_rows
-from debug_agent.agent.cli.selection import matching
 from debug_agent.agent.config.nearest import nothing_matches
 
 SQL = """

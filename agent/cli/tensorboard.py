@@ -5,17 +5,12 @@ from typing import Annotated
 
 import typer
 
+from debug_agent.agent.analysis.filters import matching, within
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import AsJson, Ranks, RunName, SitePattern, Steps, StoreUrl
 from debug_agent.agent.cli.output import complain, print_json, say
 from debug_agent.agent.cli.progress import progress
-from debug_agent.agent.cli.selection import (
-    matching,
-    measured_sites,
-    statistic,
-    why_no_statistics,
-    within,
-)
+from debug_agent.agent.cli.selection import measured_sites, statistic, why_no_statistics
 from debug_agent.agent.errors import AgentError
 from debug_agent.protos.enums import STATISTICS
 
@@ -40,7 +35,7 @@ def tensorboard(
     from debug_agent.agent.analysis.tensorboard import Export
 
     chosen = list(dict.fromkeys(map(statistic, stats.split(","))))
-    condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    condition = within(step=steps, rank=ranks)
     opened = find_store(store, run)
     run = opened.find_run(run)
     sites = matching(known := measured_sites(opened, run), pattern)

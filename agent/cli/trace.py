@@ -3,11 +3,11 @@ from typing import Annotated
 
 import typer
 
+from debug_agent.agent.analysis.filters import within
 from debug_agent.agent.cli.agents import find_store
 from debug_agent.agent.cli.options import Ranks, RunName, Steps, StoreUrl
 from debug_agent.agent.cli.output import complain, say
 from debug_agent.agent.cli.progress import progress
-from debug_agent.agent.cli.selection import within
 from debug_agent.agent.errors import AgentError
 
 REMEDY = 'spans come from a probe with actions = ["trace"]'
@@ -29,7 +29,7 @@ def trace(
     """
     from debug_agent.agent.analysis.timeline import Timeline
 
-    condition = f"{within('step', steps)} AND {within('rank', ranks)}"
+    condition = within(step=steps, rank=ranks)
     opened = find_store(store, run)
     run = opened.find_run(run)
     timeline = Timeline(opened, run, condition)

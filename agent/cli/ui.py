@@ -11,7 +11,7 @@ from debug_agent.agent.cli.agents import find_agent, find_store
 from debug_agent.agent.cli.options import RunName, StoreUrl
 from debug_agent.agent.cli.output import complain, say
 from debug_agent.agent.cli.status import describe
-from debug_agent.agent.errors import AgentError, StoreError
+from debug_agent.agent.errors import AgentError
 from debug_agent.agent.store.location import resolve
 
 if TYPE_CHECKING:
@@ -72,10 +72,8 @@ def _runs_of_future_store(store: str | None) -> "Runs | None":
         return None
     files = Files(resolve(store, Path.cwd()))
     runs = Runs(files, partial(_ask_agent, files.url))
-    try:
+    with files.reading():
         return None if runs.has_store() else runs
-    except OSError as error:
-        raise StoreError(f"cannot read the store at {files.url}: {error}") from None
 
 
 def _ask_agent(store: str, run: str) -> dict[str, Any] | None:

@@ -176,6 +176,14 @@ class Files:
                 sync(target.parent)
 
     @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns a failure of the file system into a message for the user."""
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"cannot read the store at {self.url}: {error}") from None
+
+    @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         """Maps each fsspec back end's errors to FileNotFoundError, PermissionError or
         Unreachable."""

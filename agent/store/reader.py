@@ -4,8 +4,8 @@ import copy
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,13 +45,13 @@ class Store:
         self._damaged: set[str] = set()
         self._considered: set[str] = set()
         self._news: NewRows | None = None
-        with self._reading():
+        with self.files.reading():
             layout.require(files)
 
     def runs(self) -> list[str]:
         """The names of the runs; the one that was last written to comes last."""
         updated: dict[str, float] = {}
-        with self._reading():
+        with self.files.reading():
             for directory in self._directories(None):
                 ledgers = read_ledgers(self.files, directory).values()
                 for ledger in ledgers:
@@ -62,7 +62,7 @@ class Store:
 
     def find_run(self, name: str | None = None) -> str:
         """`name` if there is such a run; by default, the latest."""
-        with self._reading():
+        with self.files.reading():
             if name is not None and self.files.names(layout.run_directory(name)):
                 return name
         runs = self.runs()
@@ -79,8 +79,8 @@ class Store:
         tables = views.tables_in(sql)
         merged = "merged_" in sql.lower() or len(tables) == len(SCHEMAS)
         for _ in range(MAX_TRIES):
-            paths = self._paths(run, tables)
-            with self._reading():
+            paths = self.table_files(run, tables)
+            with self.files.reading():
                 paths = {table: self._sound(table, members) for table, members in paths.items()}
             try:
                 with views.connect(self.files, paths, self._news, merged=merged) as connection:
@@ -92,7 +92,7 @@ class Store:
                 failure = QueryError(without_keys(str(error)))
                 if isinstance(error, _FAULTS_IN_THE_SQL):
                     break
-                with self._reading():
+                with self.files.reading():
                     if not (self._any_removed(paths, run) or self._find_unreadable(paths, error)):
                         break
         raise failure
@@ -134,15 +134,11 @@ class Store:
     def newer_than(self, seen: set[str], run: str) -> "Store":
         """A view of the run's rows that are not in the files `seen`. Adds the current files to
         `seen`."""
-        listed = {path for paths in self._paths(run).values() for path in paths}
+        listed = {path for paths in self.table_files(run).values() for path in paths}
         view = copy.copy(self)
         view._news = NewRows(self.files, seen, listed)
         seen.update(listed)
         return view
-
-    def table_files(self, run: str | None = None) -> dict[str, list[str]]:
-        """By table, its current files, with those that queries skip as damaged."""
-        return self._paths(run)
 
     def _dump_row(self, dump: object) -> Mapping[str, Any]:
         if isinstance(dump, pa.Table):
@@ -179,9 +175,12 @@ class Store:
             return [layout.run_directory(run)]
         return [f"{layout.RUNS}/{name}" for name in self.files.names(layout.RUNS)]
 
-    def _paths(self, run: str | None, tables: Iterable[str] = SCHEMAS) -> dict[str, list[str]]:
+    def table_files(
+        self, run: str | None = None, tables: Iterable[str] = SCHEMAS
+    ) -> dict[str, list[str]]:
+        """By table, its current files, with those that queries skip as damaged."""
         paths: dict[str, list[str]] = {table: [] for table in tables}
-        with self._reading():
+        with self.files.reading():
             for directory in self._directories(run):
                 for table in paths.keys() & self.files.names(directory):
                     names = self.files.names(f"{directory}/{table}")
@@ -193,15 +192,8 @@ class Store:
                     )
         return paths
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StoreError(f"cannot read the store at {self.url}: {error}") from None
-
     def _any_removed(self, paths: Mapping[str, Sequence[str]], run: str | None) -> bool:
-        now = self._paths(run, paths)
+        now = self.table_files(run, paths)
         return any(set(members).difference(now[table]) for table, members in paths.items())
 
     def _find_unreadable(self, paths: Mapping[str, Sequence[str]], cause: Exception) -> bool:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from debug_agent.agent.errors import StoreError
 from debug_agent.agent.store import parquet, tensors, views
 from debug_agent.agent.store.files import Files, is_inside
 from debug_agent.agent.store.reader import Store
@@ -28,15 +27,13 @@ class Findings:
 def verify(store: Store, run: str | None, progress: Callable[[str], None]) -> Findings:
     """Checks one run, or all. Files that an agent removes meanwhile are skipped."""
     findings, files = Findings(), store.files
-    try:
+    with files.reading():
         for table, paths in store.table_files(run).items():
             for number, path in enumerate(paths, 1):
                 progress(f"checking {table}: file {number} of {len(paths)}")
                 with suppress(FileNotFoundError):
                     for row in _check_table(files, table, path, findings):
                         _check_tensor(files, row, path, findings)
-    except OSError as error:
-        raise StoreError(f"cannot read the store at {store.url}: {error}") from None
     return findings
 
 

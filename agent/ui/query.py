@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from debug_agent.agent.config import globs, units
+from debug_agent.agent.analysis import filters
 from debug_agent.agent.errors import AgentError
 
 
@@ -27,19 +27,11 @@ class Query:
         return value
 
     def ranges(self, key: str) -> list[tuple[int, int]]:
-        try:
-            spans = units.parse_ranges(self.values[key]) if key in self.values else ()
-        except ValueError as error:
-            raise AgentError(f"bad {key}: {error}") from None
-        return [(first, units.LARGEST if last is None else last) for first, last in spans]
+        return filters.spans(self.get(key), key)
 
     def condition(self) -> str:
         """SQL for `steps`, `ranks` and `attempts`, made of nothing but parsed numbers."""
-        tests = (
-            " OR ".join(f"{column} BETWEEN {a:d} AND {b:d}" for a, b in self.ranges(f"{column}s"))
-            for column in ("step", "rank", "attempt")
-        )
-        return " AND ".join(f"({test})" for test in tests if test) or "true"
+        return filters.within("", **{c: self.get(f"{c}s") for c in ("step", "rank", "attempt")})
 
     def bucket(self, first: int, last: int, most: int) -> int:
         """How many steps to pool, so that those asked for make at most about `most` points.
@@ -52,8 +44,4 @@ class Query:
         return int(next(width for width in widths if width * most > last - first))
 
     def matching(self, names: Iterable[str]) -> list[str]:
-        pattern = self.get("match")
-        try:
-            return list(names) if pattern is None else globs.select(names, pattern)
-        except ValueError as error:
-            raise AgentError(f"bad pattern: {error}") from None
+        return filters.matching(names, self.get("match"))

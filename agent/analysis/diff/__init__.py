@@ -4,7 +4,7 @@
 from debug_agent.agent.analysis.diff.results import Comparison, Difference, TokenDifference
 from debug_agent.agent.analysis.diff.search import DiffFilter, diff
 from debug_agent.agent.analysis.diff.sides import Side
-from debug_agent.agent.analysis.diff.tolerances import Tolerances
+from debug_agent.protos.tolerances import Tolerances
 
 __all__ = [
     "Comparison",

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from debug_agent.agent.analysis.diff.results import PairVerdict
-from debug_agent.agent.analysis.diff.tolerances import EXACT, Tolerance
+from debug_agent.protos.tolerances import EXACT, Tolerance
 
 CHUNK = 1 << 20
 

@@ -14,7 +14,7 @@ from debug_agent.agent.analysis.diff import figures, masks, splits
 from debug_agent.agent.analysis.diff.arrays import compare_arrays, summarize
 from debug_agent.agent.analysis.diff.results import Basis, Cause, PairVerdict
 from debug_agent.agent.analysis.diff.sides import FIGURES, Array, Row, Side
-from debug_agent.agent.analysis.diff.tolerances import EXACT, Tolerance, Tolerances
+from debug_agent.protos.tolerances import EXACT, Tolerance, Tolerances
 
 Mask = NDArray[np.bool_]
 

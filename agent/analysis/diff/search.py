@@ -12,12 +12,12 @@ from debug_agent.agent.analysis.diff.results import Difference, TokenDifference
 from debug_agent.agent.analysis.diff.sides import Row, Side, TensorId
 from debug_agent.agent.analysis.diff.started import start_differences
 from debug_agent.agent.analysis.diff.tokens import Generation
-from debug_agent.agent.analysis.diff.tolerances import Tolerances
 from debug_agent.agent.analysis.diff.walk import Walk, some
-from debug_agent.agent.config import globs, units
+from debug_agent.agent.analysis.filters import matching, spans
 from debug_agent.agent.config.nearest import nothing_matches
 from debug_agent.agent.errors import AgentError
 from debug_agent.protos.enums import TENSORS
+from debug_agent.protos.tolerances import Tolerances
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,8 @@ class DiffFilter:
     ranks: str | None = None
 
     def sites(self, names: Collection[str]) -> set[str]:
-        try:
-            chosen = {name for glob in self.match for name in globs.select(names, glob)}
-            refused = {name for glob in self.exclude for name in globs.select(names, glob)}
-        except ValueError as error:
-            raise AgentError(f"bad pattern: {error}") from None
+        chosen = {name for glob in self.match for name in matching(names, glob)}
+        refused = {name for glob in self.exclude for name in matching(names, glob)}
         return (chosen if self.match else set(names)) - refused
 
     def slots(self, slots: Shapes) -> Shapes:
@@ -75,7 +72,7 @@ def diff(
     all_a, all_b = _slots(a), _slots(b)
     if not (slots_a := selection.slots(all_a)):
         sites = _sites(all_a)
-        missed = [nothing_matches(p, sites) for p in selection.match if not globs.select(sites, p)]
+        missed = [nothing_matches(p, sites) for p in selection.match if not matching(sites, p)]
         said = f"the selection leaves nothing of {a}, which has {some(sites)}"
         raise AgentError("; ".join([said, *missed]))
     names = rename(_sites(slots_a), renamings)
@@ -204,13 +201,10 @@ def _common(
     result: Difference,
 ) -> list[int]:
     """The steps (or ranks) that both sides have. The others are listed in `result.notes`."""
-    try:
-        spans = units.parse_ranges("0-" if ranges is None else ranges)
-    except ValueError as error:
-        raise AgentError(f"bad --{what}s: {error}") from None
+    wanted = spans(ranges, f"--{what}s")
 
     def chosen(numbers: Iterable[int]) -> set[int]:
-        return {n for n in numbers if any(x <= n and (y is None or n <= y) for x, y in spans)}
+        return {n for n in numbers if not wanted or any(x <= n <= y for x, y in wanted)}
 
     ours, theirs = chosen(in_a), chosen(n - shift for n in in_b)
     if not ours & theirs:

@@ -98,7 +98,7 @@ async function update() {
   if (!pulse.runs.length) return show({ waiting: pulse.store });
   const version = JSON.stringify([pulse.version, pulse.runs.length]);
   if ((version === shown.version && !view.outsideTheStore) || isFrozen()) return;
-  const data = await get(page.view, { ...page.params, ...view.requestParams });
+  const data = await get(page.view, page.params);
   if (isFrozen()) return;
   shown.version = version;
   if (!data.error) pin(view.defaults?.(data) ?? {});

@@ -56,9 +56,7 @@ def dumps(run: CachedRun, query: Query) -> Json:
     try:
         plane = arrays.plane(array, query.get("index") or usual) if array.size else None
         mistake = None
-    except AgentError as error:
-        if not query.get("keep_dump"):  # the page asks for this; to other callers it is an error
-            raise
+    except AgentError as error:  # a mistake in the Slice field should not hide the dump
         plane, mistake = arrays.plane(array, usual), str(error)
     return {
         "dump": {column: row[column] for column in _SHOWN} | {"shape": list(array.shape)},

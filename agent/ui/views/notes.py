@@ -18,7 +18,7 @@ def notes(run: CachedRun, query: Query) -> Json:
     """The key that `note` names comes first, then losses. `uncharted` are the keys beyond those.
 
     `note_ranges` has a line for each key and attempt, with the least and the largest finite value
-    of each pool of steps and ranks. `notes` has one line for each key: the value furthest from 0.
+    of each pool of steps and ranks.
     """
     found = run.rows(_KEYS, [query.get("note")])
     keys, found = [row["key"] for row in found], found[:MOST_CHARTS]
@@ -29,25 +29,17 @@ def notes(run: CachedRun, query: Query) -> Json:
             step // {bucket} * {bucket} AS start,
             min(number) FILTER (isfinite(number)) AS low,
             max(number) FILTER (isfinite(number)) AS high,
-            arg_max(number, abs(number)) FILTER (isfinite(number)) AS value,
             max(CASE WHEN isnan(number) THEN 2 WHEN isinf(number) THEN 1 ELSE 0 END) AS flag
         FROM notes WHERE list_contains($keys, key) AND number IS NOT NULL AND {query.condition()}
-        GROUP BY GROUPING SETS ((key, attempt, start), (key, start))
+        GROUP BY key, attempt, start ORDER BY list_position($keys, key), attempt, start
     """
-    sql = f"FROM ({sql}) ORDER BY list_position($keys, key), attempt, start"
-    lines: defaultdict[tuple[str, int | None], list[Json]] = defaultdict(list)
+    lines: defaultdict[tuple[str, int], list[Json]] = defaultdict(list)
     for point in run.rows(sql, {"keys": keys[:MOST_CHARTS]}) if keys else ():
         lines[point["key"], point["attempt"]].append(point)
     return {
-        "notes": [
-            {"key": key} | _lists(points, values="value")
-            for (key, attempt), points in lines.items()
-            if attempt is None
-        ],
         "note_ranges": [
-            {"key": key, "attempt": attempt} | _lists(points, lows="low", values="high")
+            {"key": key, "attempt": attempt} | _lists(points)
             for (key, attempt), points in lines.items()
-            if attempt is not None
         ],
         "bucket": bucket,
         "noted": len(keys),
@@ -56,8 +48,8 @@ def notes(run: CachedRun, query: Query) -> Json:
     }
 
 
-def _lists(points: list[Json], **columns: str) -> Json:
-    columns |= {"steps": "start", "flags": "flag"}
+def _lists(points: list[Json]) -> Json:
+    columns = {"lows": "low", "values": "high", "steps": "start", "flags": "flag"}
     return {name: [point[column] for point in points] for name, column in columns.items()}
 
 

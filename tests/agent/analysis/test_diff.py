@@ -17,10 +17,10 @@ from debug_agent.agent import open_store
 from debug_agent.agent.analysis.diff import DiffFilter, Side, Tolerances, align, arrays, diff
 from debug_agent.agent.analysis.diff.figures import gaps
 from debug_agent.agent.analysis.diff.names import rename
-from debug_agent.agent.analysis.diff.tolerances import Tolerance
 from debug_agent.agent.errors import AgentError
 from debug_agent.agent.store import layout, tensors
 from debug_agent.agent.store.schemas import SCHEMAS
+from debug_agent.protos.tolerances import Tolerance
 from tests import reference
 
 X = np.random.default_rng(0).normal(size=(4, 6)).astype(np.float32)
@@ -350,7 +350,7 @@ def test_bad_requests_say_what_is_wrong(runs):
     ]:
         with pytest.raises(AgentError, match=message):
             diff(*arguments)
-    with pytest.raises(AgentError, match="--rtol must be a finite number"):
+    with pytest.raises(ValueError, match="rtol must be a finite number"):
         Tolerances(rtol=float("nan"))
 
 
@@ -473,3 +473,9 @@ def test_settings_are_told_from_results_and_from_a_jobs_identity(runs):
         "note data: a against b",
         "note lr.0, from step 2: 0.2 against 0.3",
     ]
+
+
+def test_all_is_a_range_here_too(runs):
+    runs.add("a", "s", X)
+    runs.add("b", "s", X + 1)
+    assert diff(runs.side("a"), runs.side("b"), DiffFilter(steps="all", ranks="all")).first

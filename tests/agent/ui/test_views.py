@@ -125,8 +125,15 @@ def test_graphs_are_grouped_by_cause_and_innermost_line(made, view):
 def test_notes_put_the_loss_first_and_flag_what_is_not_finite(made, view):
     made.add("notes", [{"key": "lr", "number": 0.1}, {"key": "who", "text": "me"}])
     made.add("notes", [{"key": "Loss", "number": v, "step": n} for n, v in enumerate([2, np.nan])])
-    loss, rate = view("verdict")["notes"]
-    assert loss == {"key": "Loss", "steps": [0, 1], "values": [2, None], "flags": [0, 2]}
+    loss, rate = view("verdict")["note_ranges"]
+    assert loss == {
+        "key": "Loss",
+        "attempt": 0,
+        "steps": [0, 1],
+        "lows": [2, None],
+        "values": [2, None],
+        "flags": [0, 2],
+    }
     assert rate["key"] == "lr"
 
 
@@ -276,8 +283,7 @@ def test_a_runs_state_follows_its_agents_last_status(made, connected, age, state
     assert state_of(made.open(), "a") == state
 
 
-def test_a_bad_slice_is_an_error_unless_the_caller_asks_to_keep_the_dump(made, view):
-    dump = made.dump(np.array([5.0, 6]))
-    with pytest.raises(AgentError, match="outside an axis"):
-        view("dumps", id=dump, index="7")
-    assert "outside an axis" in view("dumps", id=dump, index="7", keep_dump=1)["bad_index"]
+def test_a_bad_slice_does_not_hide_the_dump(made, view):
+    found = view("dumps", id=made.dump(np.array([5.0, 6])), index="7")
+    assert "outside an axis" in found["bad_index"]
+    assert found["slice"]["values"] == [[5, 6]]

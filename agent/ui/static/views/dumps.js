@@ -8,8 +8,6 @@ import { CARRIED_FILTERS } from "../page.js";
 
 export const title = "Dumps";
 export const filters = ({ id }) => (id ? ["index"] : ["site", ...CARRIED_FILTERS]);
-/** A mistake in the Slice field should not hide the dump. */
-export const requestParams = { keep_dump: 1 };
 
 /** How far a slice around one element reaches, in rows and in columns. */
 const REACH = [8, 16];

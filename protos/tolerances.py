@@ -1,10 +1,8 @@
-"""How far two tensors may be apart, by dtype."""
+"""How far two tensors may be apart, by dtype. `diff` and `bisect` share this."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
-
-from debug_agent.agent.errors import AgentError
 
 
 class Tolerance(NamedTuple):
@@ -36,7 +34,7 @@ class Tolerances:
     def __post_init__(self) -> None:
         for name, value in (("rtol", self.rtol), ("atol", self.atol)):
             if value is not None and not 0 <= value < math.inf:
-                raise AgentError(f"--{name} must be a finite number, 0 or more, not {value}")
+                raise ValueError(f"{name} must be a finite number, 0 or more, not {value}")
 
     def between(self, dtype_a: str, dtype_b: str) -> Tolerance:
         """The coarser dtype decides."""
@@ -50,4 +48,4 @@ class Tolerances:
 
 
 def _default(dtype: str) -> Tolerance:
-    return _DEFAULTS.get(dtype, _NARROW_FLOATS if dtype.startswith("float") else EXACT)
+    return _DEFAULTS.get(dtype, _NARROW_FLOATS if dtype.startswith(("float", "complex")) else EXACT)
