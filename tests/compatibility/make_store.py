@@ -13,8 +13,9 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from debug_agent.adapters.core.clock import Moment
-from debug_agent.adapters.core.rows import Shard, Subject, encode_tables
+from debug_agent.adapters.core.model.clock import StepRef
+from debug_agent.adapters.core.model.slots import Shard, TensorKey
+from debug_agent.adapters.core.transport.rows import encode_tables
 from debug_agent.adapters.native import summarize_array
 from debug_agent.agent.config.schema import Store
 from debug_agent.agent.daemon.archive import Archive
@@ -40,7 +41,7 @@ class Process:
 
     def row(self, table, step, *own):
         self.seq += 1
-        return table, Moment(step, digest(CONFIG)), self.seq, EPOCH_NS + step * 10**9, *own
+        return table, StepRef(step, digest(CONFIG)), self.seq, EPOCH_NS + step * 10**9, *own
 
     def stats(self, step, site, array, shard=None):
         return self.row("stats", step, subject(site, array, shard), 0, summarize_array(array, True))
@@ -63,7 +64,7 @@ class Process:
 
 
 def subject(site, array, shard):
-    return Subject(site, "output", "", "forward", array.dtype.name, array.shape, shard)
+    return TensorKey(site, "output", "", "forward", array.dtype.name, array.shape, shard)
 
 
 def output(step):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from debug_agent.adapters.core.rows import encode_subject
+from debug_agent.adapters.core.transport.rows import encode_subject
 from debug_agent.agent import open_store
 from debug_agent.agent.store import layout
 from debug_agent.agent.store.files import Files

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from debug_agent.adapters.core.rows import encode_subject
+from debug_agent.adapters.core.transport.rows import encode_subject
 from debug_agent.agent import open_store
 from debug_agent.agent.errors import StoreError
 from debug_agent.agent.store import compaction, parquet, reader, tensors
