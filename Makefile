@@ -12,8 +12,8 @@ BIN := .venv/bin
 XLA_BIN := .venv-xla/bin
 NATIVE := pyproject.toml $(shell find CMakeLists.txt adapters -name '*.cc' -o -name '*.h' -o -name CMakeLists.txt)
 
-.PHONY: setup setup-xla programs test test-main test-xla test-oldest test-newest lint demo demo-xla \
-	wheel bench gpu protos lock
+.PHONY: setup setup-xla programs test test-quick test-main test-xla test-oldest test-newest lint demo \
+	demo-xla wheel bench gpu protos lock
 
 setup: .venv/.project build/oldest-protobuf
 setup-xla: .venv-xla/.project
@@ -52,6 +52,21 @@ test: test-main test-xla
 # Tests start thousands of processes, two at a time: let them keep bytecode, and not spin idly.
 test-%: export PYTHONDONTWRITEBYTECODE :=
 test-%: export OMP_WAIT_POLICY := passive
+
+# A broad tier of under three minutes on two cores: the files that cover most for their processor
+# time. It needs neither torch_xla's environment nor the programs that `make test` fetches.
+QUICK_TESTS := compatibility diagnosis test_docs.py test_layout.py e2e/test_protocol.py agent/config \
+	agent/store/test_reader.py agent/store/test_checksums.py \
+	agent/daemon/test_ingest.py agent/daemon/test_status.py \
+	agent/analysis/test_why.py agent/analysis/test_health.py \
+	agent/cli/test_commands.py agent/cli/test_reference.py \
+	agent/ui/test_views.py agent/ui/test_arrays.py adapters/native \
+	$(patsubst %,adapters/core/test_%.py,api clock frames outbox patches) \
+	$(patsubst %,adapters/torch/test_%.py,compat modules steps) rules/test_loss.py
+JAX_QUICK_TESTS := compat explain
+test-quick: setup
+	$(BIN)/pytest $(IN_PARALLEL) $(addprefix tests/,$(QUICK_TESTS))
+	$(BIN)/pytest $(IN_PARALLEL) $(JAX_QUICK_TESTS:%=tests/adapters/jax/test_%.py)
 
 # Some libraries get processes of their own: at import they fix settings, or load an LLVM.
 test-main: setup setup-xla programs
