@@ -12,11 +12,11 @@ from tvm_ffi import Array, Tensor
 
 from debug_agent.adapters.sdk import Adapter, Later, ListingOptions, Runtime, Site, leaves
 from debug_agent.adapters.tvm import compat, frontend, machines, measure, variants
+from debug_agent.adapters.tvm.calls import OutermostCalls
 from debug_agent.adapters.tvm.debug_calls import DebugCalls
 from debug_agent.adapters.tvm.gates import Gates
 from debug_agent.adapters.tvm.listing import Listing
 from debug_agent.adapters.tvm.specs import ENTER, FRAMEWORK
-from debug_agent.adapters.tvm.steps import StepCounter
 from debug_agent.adapters.tvm.visits import OpenVisit
 
 
@@ -26,11 +26,11 @@ class TvmAdapter(Adapter):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         guard, steps, sites = runtime.guard, runtime.steps, runtime.sites
-        counter = StepCounter(steps)
         self._measurer = measurer = measure.Measurer(runtime.recorder, runtime.tensors)
+        calls = OutermostCalls(steps, sites, measurer)
         self.debug_calls = DebugCalls(guard, steps, sites, runtime.callbacks, measurer)
-        self.gates = Gates(steps, sites, measurer, counter)
-        self.machines = machines.Machines(guard, sites, measurer, self.debug_calls, counter)
+        self.gates = Gates(steps, sites, measurer, calls)
+        self.machines = machines.Machines(guard, steps, sites, measurer, self.debug_calls, calls)
         self._listed: set[tuple[ListingOptions, str]] = set()
         patches = runtime.frameworks.patches
         patches.on_undo(self.debug_calls.close)

@@ -8,9 +8,9 @@ import tvm
 import tvm_ffi
 
 from debug_agent.adapters.sdk import Probes, Site, Sites, Steps, StopRun, current_adapter
+from debug_agent.adapters.tvm.calls import OutermostCalls
 from debug_agent.adapters.tvm.measure import Measurer, tensors_in
 from debug_agent.adapters.tvm.specs import ENTER, TAP, Manifest, TapSpec
-from debug_agent.adapters.tvm.steps import StepCounter
 from debug_agent.adapters.tvm.visits import OpenVisit
 
 NO_TAP = (
@@ -38,12 +38,12 @@ class _OpenVisits(threading.local):
 
 class Gates:
     def __init__(
-        self, steps: Steps, sites: Sites, measurer: Measurer, counter: StepCounter
+        self, steps: Steps, sites: Sites, measurer: Measurer, calls: OutermostCalls
     ) -> None:
         self._steps = steps
         self._sites = sites
         self._measurer = measurer
-        self._counter = counter
+        self._calls = calls
         self._functions: dict[str, _Function] = {}
         self._taps: dict[str, tuple[TapSpec, Site]] = {}
         self._open = _OpenVisits()
@@ -52,7 +52,7 @@ class Gates:
         """True if this call of a function must run the variant with taps."""
         function = self._functions.get(digest) or self._declare(digest, manifest)
         if function.manifest.outermost:
-            self._counter.function_called(function.manifest.function)
+            self._calls.function_called(function.manifest.function)
         else:
             self._steps.begin()
         if function.probes is not self._sites.probes:
@@ -92,7 +92,7 @@ class Gates:
 
     def _bind(self, function: _Function) -> None:
         function.probes = self._sites.probes
-        function.covered = [site for site in function.tapped if site.probes]
+        function.covered = [site for site in function.tapped if site.coverage.probes]
         for site in reversed(function.untapped):
             for state in site.probes:
                 if site.name in state.matched:

@@ -37,7 +37,7 @@ class FunctionKernels:
 
     def finish(self, probes: Probes) -> None:
         self.probes = probes
-        self.covered = [site for site in self.kernels.values() if site.probes]
+        self.covered = [site for site in self.kernels.values() if site.coverage.probes]
 
 
 class KernelInstrument:

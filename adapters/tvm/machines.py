@@ -11,13 +11,13 @@ from typing import Any
 import tvm_ffi
 from tvm.relax import VirtualMachine
 
-from debug_agent.adapters.sdk import Guard, Sites, WeakKeys, current_adapter, switches
+from debug_agent.adapters.sdk import Guard, Site, Sites, Steps, WeakKeys, current_adapter, switches
 from debug_agent.adapters.tvm import compat
+from debug_agent.adapters.tvm.calls import OutermostCalls
 from debug_agent.adapters.tvm.debug_calls import DebugCalls
 from debug_agent.adapters.tvm.kernels import FunctionKernels, KernelInstrument
 from debug_agent.adapters.tvm.measure import Measurer, tensors_in
 from debug_agent.adapters.tvm.specs import FRAMEWORK
-from debug_agent.adapters.tvm.steps import StepCounter
 from debug_agent.adapters.tvm.visits import OpenVisit
 
 BYPASSED = (
@@ -36,6 +36,8 @@ class VmState:
     prefix: str = ""
     relays_debug_calls: bool = True
     """False if the VM was created after `DebugCalls` replaced the builtin."""
+    is_asked_for: bool = False
+    """Whether the program gave the VM to `attach` or `instrument_vm`."""
     user_hook: Any = None
     bypass_detector: Any = None
     is_instrumented: bool = False
@@ -85,6 +87,8 @@ def instrument_vm(vm: VirtualMachine) -> VirtualMachine:
         convert(vm, VmState())
         with current_guard():
             _detect_bypass(vm)
+    if isinstance(vm, ProbedMachine):
+        vm.probing.is_asked_for = True
     return vm
 
 
@@ -127,49 +131,54 @@ class Machines:
     def __init__(
         self,
         guard: Guard,
+        steps: Steps,
         sites: Sites,
         measurer: Measurer,
         debug_calls: DebugCalls,
-        counter: StepCounter,
+        calls: OutermostCalls,
     ) -> None:
         self._guard = guard
+        self._steps = steps
         self._sites = sites
         self._measurer = measurer
         self._debug_calls = debug_calls
-        self._counter = counter
+        self._calls = calls
         self._functions: WeakKeys[ProbedMachine, dict[str, FunctionKernels]]
         self._functions = WeakKeys()
 
     def run(
         self, vm: ProbedMachine, name: str, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> Any:
-        guard, visit, cleanup = self._guard, None, ExitStack()
+        guard, site, visit, cleanup = self._guard, None, None, ExitStack()
         with guard:
-            visit = self._begin(vm, name, args, cleanup)
+            site = self._begin(vm, name, cleanup)
+            if site.request is not None:
+                visit = OpenVisit(self._measurer, site, site.request, tensors_in(args))
         try:
             result = function(*args)
         finally:
             with guard:
                 cleanup.close()
-        if visit is not None:
-            with guard:
+        with guard:
+            if visit is not None:
                 visit.end(tensors_in(result))
+            elif site is not None:
+                self._calls.check_result(site, result)
         return result
 
-    def _begin(
-        self, vm: ProbedMachine, name: str, args: tuple[Any, ...], cleanup: ExitStack
-    ) -> OpenVisit | None:
+    def _begin(self, vm: ProbedMachine, name: str, cleanup: ExitStack) -> Site:
         probing = vm.probing
-        self._counter.function_called(name)
-        self._counter.depth += 1
+        self._calls.function_called(name)
+        self._calls.depth += 1
         cleanup.callback(self._leave)
         functions = self._functions.setdefault(vm, {})
         if name not in functions:
             functions[name] = FunctionKernels(self._sites.declare(name, FRAMEWORK, "function", ""))
         known = functions[name]
         relays = known.has_debug_calls and probing.relays_debug_calls
+        is_wanted = self._has_kernel_sites(probing, name) and known.is_wanted(self._sites.probes)
         # Never swap the instrument in a nested call: the running outer call still needs it.
-        if not probing.is_instrumented and (relays or known.is_wanted(self._sites.probes)):
+        if not probing.is_instrumented and (relays or is_wanted):
             instrument = KernelInstrument(
                 self._guard,
                 self._sites,
@@ -181,12 +190,19 @@ class Machines:
             compat.set_instrument(vm, instrument)
             probing.is_instrumented, probing.bypass_detector = True, None
             cleanup.callback(self._remove_instrument, vm, known, instrument)
-        if (asked := known.site.request) is None:
-            return None
-        return OpenVisit(self._measurer, known.site, asked, tensors_in(args))
+        return known.site
+
+    def _has_kernel_sites(self, probing: VmState, name: str) -> bool:
+        """An instrument enters Python at every instruction, so a budget alone does not set one."""
+        if probing.is_asked_for or self._steps.plan.arms(name, on_cpu=True):
+            return True
+        if any(state.probe.may_tap for state in self._sites.probes):
+            return True
+        self._sites.note_compiled_code()
+        return False
 
     def _leave(self) -> None:
-        self._counter.depth -= 1
+        self._calls.depth -= 1
 
     def _remove_instrument(
         self, vm: ProbedMachine, known: FunctionKernels, instrument: KernelInstrument

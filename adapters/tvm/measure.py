@@ -13,6 +13,7 @@ from debug_agent.adapters.sdk import DTYPES, children
 from debug_agent.protos.summary import unmeasured
 
 UNREADABLE = "it is not a dense array of plain numbers"
+WOULD_WAIT = "reading a tensor would wait for its device; remove `budget` to read it all the same"
 
 Tensors = list[tuple[str, Any]]
 """Tensors, each with its path."""
@@ -73,6 +74,9 @@ class Measurer(sdk.TensorAccess):
         causes: Sequence[sdk.Cause] = (),
     ) -> None:
         """If a rule may later dump the tensor, its `causes` (the inputs) are kept with it."""
+        if not is_on_host(tensor) and all(state.probe.budget for state in request.probes):
+            sdk.explain_skip(request.probes, WOULD_WAIT)
+            return
         self._running.causes = causes
         try:
             slot = site.slots[kind, path, "forward"]

@@ -65,4 +65,5 @@ def _is_wanted(adapter: Adapter | None, ops: bool, site_spec: SiteSpec, is_op: b
         return armed
     # Taps that are off cost the same on every device, so the CPU's default holds for all.
     armed = armed and adapter.runtime.steps.plan.arms(site_spec.name, on_cpu=True)
-    return armed or bool(site_spec.declare(adapter.runtime.sites).probes)
+    # The program itself asks for these taps, so a section with a budget counts too.
+    return armed or bool(site_spec.declare(adapter.runtime.sites).coverage.probes)
