@@ -60,10 +60,14 @@ class Probe:
         )
 
     @property
+    def reads_sites(self) -> bool:
+        """False for a rule such as `recompiles` or `stall`, though its selector covers them all."""
+        return bool(self.tensors or self.actions & {"trace", "name"})
+
+    @property
     def may_tap(self) -> bool:
-        """Whether it may change a compiled program. A section with a budget never does, nor does
-        a rule that reads no site, such as `recompiles`."""
-        return not self.budget and bool(self.tensors or self.actions & {"trace", "name"})
+        """Whether it may change a compiled program, which a section with a budget never does."""
+        return self.reads_sites and not self.budget
 
 
 @dataclass(frozen=True)

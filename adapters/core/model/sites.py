@@ -41,7 +41,7 @@ class Coverage:
     def select(self, live: frozenset[ProbeState], due: frozenset[ProbeState]) -> None:
         """A probe with a budget is in `due` only during an audit."""
         probes = [*self.probes, *(state.shadow for state in self.probes if state.shadow)]
-        probes = [state for state in probes if state in due or not state.probe.budget]
+        probes = [s for s in probes if s.probe.may_tap or (s.probe.reads_sites and s in due)]
         own = [state for state in probes if state.probe.selector.chooses_ops == self.of_ops]
         for_ops = set(probes).difference(own)
         self.request = self._request(tuple(state for state in own if state in due))

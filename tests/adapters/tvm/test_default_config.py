@@ -5,9 +5,10 @@ import pytest
 from tvm.relax.frontend import nn
 
 from debug_agent.adapters.tvm import compat, instrument_module, instrument_vm
+from debug_agent.adapters.tvm.specs import TAP
 from debug_agent.agent import presets
 from debug_agent.agent.analysis.why import why
-from tests.adapters.tvm.building import X, export, machine, tensors
+from tests.adapters.tvm.building import X, export, instructions, machine, tensors
 
 
 class Root(nn.Module):
@@ -38,6 +39,13 @@ def test_a_nan_in_the_result_is_found_between_audits(watch):
     vm = machine(export(Root()))
     call(vm, *[np.abs(X)] * 3, X, np.abs(X))  # step 3 is the first without an audit
     assert watch.values("SELECT site FROM events WHERE kind = 'rule'") == ["forward"]
+
+
+def test_between_audits_a_function_runs_its_variant_without_taps(watch):
+    watch(presets.DEFAULT)
+    vm = machine(instrument_module(export(Root())))
+    tapped = [TAP in instructions(vm, lambda: call(vm, np.abs(X))) for _ in range(5)]
+    assert tapped == [True, True, True, False, False]
 
 
 @pytest.mark.parametrize(
