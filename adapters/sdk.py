@@ -26,7 +26,7 @@ from debug_agent.adapters.core.base.frames import Library, is_ours, line_of
 from debug_agent.adapters.core.base.guard import Guard, is_from_signal_handler
 from debug_agent.adapters.core.base.imports import ImportWatcher
 from debug_agent.adapters.core.base.patches import Patches
-from debug_agent.adapters.core.base.trees import children, leaves
+from debug_agent.adapters.core.base.trees import children, leaves, map_leaves
 from debug_agent.adapters.core.base.weak import WeakKeys
 from debug_agent.adapters.core.base.worker import Worker
 from debug_agent.adapters.core.model.audits import Audits
@@ -42,7 +42,7 @@ from debug_agent.adapters.core.record.access import Cause, Copied, Later, Observ
 from debug_agent.adapters.core.record.callbacks import Callbacks, Record
 from debug_agent.adapters.core.record.recorder import Recorder
 from debug_agent.adapters.core.record.spans import Span, Timer
-from debug_agent.adapters.core.record.step_readings import Held, Stamp, StepReadings
+from debug_agent.adapters.core.record.step_readings import Held, Stamp, StepReadings, lease_to_hold
 from debug_agent.adapters.core.record.tensors import TensorRecorder
 from debug_agent.adapters.core.rules.engine import RuleEngine
 from debug_agent.adapters.core.rules.responses import Suspect
@@ -126,8 +126,10 @@ __all__ = [
     "increment",
     "is_from_signal_handler",
     "is_ours",
+    "lease_to_hold",
     "leaves",
     "line_of",
+    "map_leaves",
     "nested",
     "portable",
     "scopes",

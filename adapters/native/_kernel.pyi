@@ -100,6 +100,8 @@ class HostReader:
         threads: Callable[[], int],
         /,
     ) -> None: ...
+    def nonfinite(self, tensors: Sequence[Any], /) -> list[int]:
+        """The positions of the dense host tensors that hold a NaN or inf. None is passed over."""
 
 class Buffer:
     """Readings travel as the bytes of an array of `protos.readings.READING`."""

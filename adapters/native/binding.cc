@@ -114,6 +114,7 @@ NB_MODULE(_kernel, m) {
       .def("take_seq", [](Recording& own, std::int64_t n) { return (own.next_seq += n) - n; });
   nb::class_<HostReader>(m, "HostReader")
       .def(nb::init<nb::handle, nb::object, nb::object>())
+      .def("nonfinite", nonfinite)
       .def_ro("reads", &HostReader::reads);
   nb::class_<Buffer>(m, "Buffer")
       .def(nb::init<nb::object>())

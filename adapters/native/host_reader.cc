@@ -75,6 +75,22 @@ bool find_memory(const HostReader& reader, nb::handle tensor, bool in_order, Den
   return true;
 }
 
+// Whether no word has all the bits of `exponent` set. It is far less work than a summary.
+template <class Word>
+bool has_finite_words(const Dense& dense, Word exponent) {
+  const Word* words = static_cast<const Word*>(dense.data);
+  Word bad = 0;
+  for (std::size_t i = 0; i < dense.numel; ++i) bad |= (words[i] & exponent) == exponent;
+  return !bad;
+}
+
+bool is_finite(const Dense& dense) {
+  if (dense.dtype == Dtype::f32) return has_finite_words<std::uint32_t>(dense, 0x7f800000);
+  if (dense.dtype == Dtype::bf16) return has_finite_words<std::uint16_t>(dense, 0x7f80);
+  const Summary summary = summarize_without_gil(dense.data, dense.numel, dense.dtype, false, 1);
+  return !summary.nan && !summary.inf;
+}
+
 }  // namespace
 
 HostReader::HostReader(nb::handle tensor_type, nb::object locate, nb::object threads)
@@ -91,6 +107,19 @@ Summary summarize_without_gil(const void* data, std::size_t numel, Dtype dtype, 
   std::optional<nb::gil_scoped_release> released;
   if (numel >= kLarge) released.emplace();
   return summarize(data, numel, dtype, checksum, threads, histogram);
+}
+
+nb::list nonfinite(HostReader& reader, nb::iterable tensors) {
+  nb::list found;
+  Dense dense;
+  std::size_t position = 0;
+  for (nb::handle tensor : tensors) {
+    if (!tensor.is_none() && find_memory(reader, tensor, false, dense) &&
+        dense.dtype < kFirstInteger && !is_finite(dense))
+      found.append(position);
+    ++position;
+  }
+  return found;
 }
 
 nb::object measure(Buffer& buffer, HostReader& reader, nb::handle tensor, Gate& gate,

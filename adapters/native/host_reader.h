@@ -19,6 +19,9 @@ struct HostReader {
 Summary summarize_without_gil(const void* data, std::size_t numel, Dtype dtype, bool checksum,
                               int threads, PackedCells* histogram = nullptr);
 
+// The positions of the dense host tensors among `tensors` that hold a NaN or inf.
+nb::list nonfinite(HostReader& reader, nb::iterable tensors);
+
 nb::object measure(Buffer& buffer, HostReader& reader, nb::handle tensor, Gate& gate,
                    std::int32_t slot, std::int64_t call, bool unchanged);
 

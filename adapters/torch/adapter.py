@@ -1,6 +1,6 @@
 """Puts the parts of the PyTorch adapter together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -24,7 +24,9 @@ from debug_agent.adapters.torch.captures import Captures
 from debug_agent.adapters.torch.compiled.support import CompileSupport
 from debug_agent.adapters.torch.derived.attention.watcher import Attention
 from debug_agent.adapters.torch.derived.unit_peaks import UnitPeaks
-from debug_agent.adapters.torch.diagnose.forensics import Forensics
+from debug_agent.adapters.torch.diagnose.loop.checks import LoopChecks
+from debug_agent.adapters.torch.diagnose.nan_watch import NanWatch
+from debug_agent.adapters.torch.diagnose.peeks import Peeks
 from debug_agent.adapters.torch.measure.tensors import can_copy
 from debug_agent.adapters.torch.measurer import Measurer
 from debug_agent.adapters.torch.modules.fallbacks import Fallbacks
@@ -32,12 +34,16 @@ from debug_agent.adapters.torch.modules.fast_paths import keep_fast_paths
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.modules.module_hooks import ModuleHooks
 from debug_agent.adapters.torch.modules.ops import Ops
-from debug_agent.adapters.torch.modules.outermost import Outermost
 from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.modules.suspects import causes
 from debug_agent.adapters.torch.native._visits import Visits
+from debug_agent.adapters.torch.training.backward import BackwardHooks
+from debug_agent.adapters.torch.training.events import TrainingEvents
 from debug_agent.adapters.torch.training.late import updates_so_far
+from debug_agent.adapters.torch.training.losses import Losses
+from debug_agent.adapters.torch.training.operands import Operands
 from debug_agent.adapters.torch.training.optimizers import Optimizers
+from debug_agent.adapters.torch.training.outermost import Outermost
 from debug_agent.adapters.torch.training.parameters import Parameters
 from debug_agent.adapters.torch.training.scalers import Scalers
 from debug_agent.adapters.torch.training.stacks.libraries import follow_libraries
@@ -56,7 +62,7 @@ class TorchAdapter(Adapter):
         sites, recorder = runtime.sites, runtime.recorder
         compat.check()
         on_undo = runtime.frameworks.patches.on_undo
-        self.first_run_listeners: list[Callable[[nn.Module], None]] = []
+        self.events = events = TrainingEvents(guard)
         self.measurer = measurer = Measurer(runtime)
         self._fallbacks = Fallbacks(guard, runtime.tensors, measurer)
         reader = measurer.native if measurer.reads_host else None
@@ -70,26 +76,32 @@ class TorchAdapter(Adapter):
         peaks.around = models.around
         on_undo(models.close)
         keep_fast_paths(runtime.frameworks.patches, guard, models.site_of)
-        ties = Ties()
-        self._parameters = Parameters(
-            sites, runtime.tensors, models, ties, visits, measurer.rings.together
-        )
+        ties, scalers = Ties(), Scalers(runtime, events)
+        self._optimizers = optimizers = Optimizers(runtime, events, scalers)
+        on_undo(optimizers.close)
+        together = measurer.rings.together
+        self._parameters = Parameters(runtime, models, ties, visits, together, optimizers.living)
         measurer.causes_of = partial(causes, visits, self._parameters.weights_of)
-        self._forensics = forensics = Forensics(runtime, models, measurer, visits, self._parameters)
-        on_undo(forensics.close)
-        self._unclipped = unclipped = Unclipped(runtime, self._parameters, models, ties)
-        notes, on_skip = runtime.notes, self._parameters.record_buffers
-        scalers = Scalers(
-            guard, steps, recorder, notes, runtime.frameworks, forensics.losses, unclipped, on_skip
+        unclipped = Unclipped(runtime, self._parameters, models, ties)
+        self._outermost = outermost = Outermost(runtime, models, events)
+        on_undo(outermost.close)
+        operands = Operands(runtime.frameworks.patches)
+        nan_watch = NanWatch(runtime, models, measurer, visits, operands)
+        self._postmortem = nan_watch.postmortem
+        peeks = Peeks(recorder, measurer)
+        # The order matters: a loss is noted before it is judged, and the sentinel may start an
+        # audit that `Parameters` must see within the same event.
+        events.subscribe(
+            *(
+                optimizers,
+                outermost,
+                BackwardHooks(guard, steps, runtime.frameworks.patches, events),
+            ),
+            *(Losses(runtime.notes, recorder, measurer, operands), unclipped),
+            *(*nan_watch.subscribers, self._parameters),
+            LoopChecks(runtime, models, optimizers, peeks, outermost.is_running),
+            outermost.rest,
         )
-        self._optimizers = Optimizers(
-            guard, steps, notes, self._parameters, unclipped, scalers, forensics
-        )
-        forensics.loop.found_optimizers = self._optimizers.living
-        on_undo(self._optimizers.close)
-        self._outermost = Outermost(guard, steps, recorder, models, self._first_run, forensics)
-        on_undo(self._outermost.close)
-        forensics.loop.is_in_model = self._outermost.is_running
         self.compiled = CompileSupport(runtime, models, visits, ranges, self._outermost)
         ranges.start_timer = self.start_timer
         self._captures = Captures(
@@ -99,7 +111,7 @@ class TorchAdapter(Adapter):
             self._optimizers,
             self._outermost.is_running,
         )
-        muted = forensics.replays.muted
+        muted = self._postmortem.muted
         self._stack = Stack(runtime, models, ties, self._optimizers, unclipped, measurer, muted)
         follow_libraries(self._stack)
 
@@ -147,7 +159,7 @@ class TorchAdapter(Adapter):
         return lambda deliver, lost: self.measurer.fetch([tensor], lambda a: deliver(a[0]), lost)
 
     def replay(self, suspect: Suspect) -> Replay:
-        return self._forensics.replays.after_update(suspect)
+        return self._postmortem.after_step(suspect)
 
     def rebind(self) -> None:
         self._models.scopes_track_ops = False
@@ -156,20 +168,19 @@ class TorchAdapter(Adapter):
 
     def begin_step(self) -> None:
         self._models.refresh()
-        self._parameters.record_weights(self._optimizers.living())
+        self.events.step_began()
+
+    def tick(self) -> None:
+        self._outermost.rest.tick()
 
     def end_step(self) -> None:
         self.measurer.in_flight.give_up()
-        self._unclipped.end_step(self._optimizers.living)
         self._attention.end_step()
         self._ops.end_step()
         self._ranges.end_step()
-        self._forensics.end_step()
+        self.events.step_ended()
         self._visits.end_step()
         self._fallbacks.end_step()
-        self._parameters.end_step()
-        self._optimizers.forget_interrupted_steps()
-        self._outermost.rearm()
         self.compiled.end_step()
         self.measurer.send()
 
@@ -200,13 +211,6 @@ class TorchAdapter(Adapter):
         # Breaks a reference cycle through native code, which gc cannot see.
         self.measurer.causes_of = lambda seen: ()
         self._ops.pop()
-
-    def _first_run(self, model: nn.Module) -> None:
-        self._optimizers.search(model)
-        for listener in self.first_run_listeners:
-            listener(model)
-        if self.runtime.steps.in_step:  # found after the step's other weights were measured
-            self._parameters.record_weights(self._optimizers.living())
 
 
 def _agree(name: str) -> str:

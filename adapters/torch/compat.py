@@ -1,13 +1,13 @@
 """Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+import torch.fx.traceback
 from torch import Tensor, nn
 from torch._C import _DisableFuncTorch, _functorch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -37,6 +37,10 @@ _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # TorchScript is being taken out of PyTorch.
 ScriptModule: Any = getattr(torch.jit, "ScriptModule", ())
 _tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
+
+LEAF_NUMBER = 2**64 - 1
+"""The `node_number` of every node that accumulates into a leaf."""
+_CALL = nn.Module._call_impl.__code__
 
 DYNAMO = "torch._dynamo"
 EXPORT = "torch.export._trace"
@@ -98,19 +102,69 @@ def saved_hooks_remover() -> tuple[object, str]:
     return torch._C._autograd, "_pop_saved_tensors_default_hooks"
 
 
+@cache
+def _attributes(node_type: type, prefix: str) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith(prefix)]
+
+
 def has_saved_hooks(node: Any) -> bool:
     """Needs `TELLS_SAVED_HOOKS`."""
-    raw = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    raw = (getattr(node, name) for name in _attributes(type(node), "_raw_saved_"))
     every = (x for held in raw for x in (held if isinstance(held, tuple) else [held]))
     return any(saved.unpack_hook is not None for saved in every)
 
 
 def saved_by(node: Any) -> dict[str, Any]:
     """What an autograd node has kept for the backward pass, by the names in its op's schema."""
-    names = [name.removeprefix("_saved_") for name in dir(node) if name.startswith("_saved_")]
-    saved = {name: getattr(node, f"_saved_{name}") for name in names}
+    names = _attributes(type(node), "_saved_")
+    saved = {name.removeprefix("_saved_"): getattr(node, name) for name in names}
     # Negative integers come back unsigned.
     return {key: x - 2**64 if type(x) is int and x >= 2**63 else x for key, x in saved.items()}
+
+
+def is_whole_power(node: Any) -> bool:
+    """Whether the node is that of `x ** n`, as in `square`, whose gradient has no pole."""
+    return type(node).__name__ == "PowBackward0" and node._saved_exponent in (1, 2, 3, 4)
+
+
+def anomaly_stack_reader() -> tuple[object, str]:
+    """The function that autograd calls in anomaly mode as it makes each node."""
+    return torch.fx.traceback, "format_stack"
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """The modules whose calls are on this thread's stack, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def count_module_calls(most: int) -> int:
+    """How many calls of modules are on this thread's stack, up to `most`."""
+    count, frame = 0, sys._getframe(1)
+    while count < most and frame.f_back is not None:
+        count, frame = count + (frame.f_code is _CALL), frame.f_back
+    return count
+
+
+def item(tensor: Tensor) -> float:
+    """The value of a scalar on the host, read where no mode of the program's sees it."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return tensor.item()
+
+
+def autocast_dtypes() -> dict[str, torch.dtype]:
+    """For each type of device on which autocast is on, its dtype."""
+    devices = ("cpu", "cuda", "xpu") if torch._C._is_any_autocast_enabled() else ()
+    return {d: torch.get_autocast_dtype(d) for d in devices if torch.is_autocast_enabled(d)}
+
+
+def local_tensor(tensor: object) -> Tensor | None:
+    """A DTensor's local part, without autograd or a collective. None for any other subclass."""
+    local = getattr(tensor, "_local_tensor", None)
+    return local if type(local) is Tensor else None
 
 
 def is_in_custom_function() -> bool:
@@ -168,8 +222,7 @@ def dispatch_modes() -> list[TorchDispatchMode]:
 
 
 def is_in_module_call() -> bool:
-    call = nn.Module._call_impl.__code__
-    return any(frame.f_code is call for frame, _ in traceback.walk_stack(sys._getframe()))
+    return count_module_calls(1) > 0
 
 
 def without_autocast() -> Any:
@@ -288,6 +341,14 @@ def is_partitioned(weight: Tensor) -> bool:
     return not weight.numel() and hasattr(weight, "ds_tensor")
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, ZeRO 3 or DTensors split the model's weights between ranks."""
+    for module in model.modules():
+        if "_fsdp_wrapped_module" in module._modules or hasattr(module, "_get_fsdp_state"):
+            return True
+    return any(hasattr(w, "ds_tensor") or hasattr(w, "_local_tensor") for w in model.parameters())
+
+
 def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
 
@@ -336,7 +397,7 @@ def kwargs_of_running_call() -> dict[str, Any]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_globals is not vars(_module):
         frame = frame.f_back
-    return {} if frame is None else dict(frame.f_locals.get("kwargs", {}))
+    return {} if frame is None else dict(frame.f_locals.get("kwargs", ()))
 
 
 def op_name(op: Any) -> str:

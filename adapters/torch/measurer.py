@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from numpy.typing import NDArray
@@ -25,6 +25,9 @@ from debug_agent.adapters.torch.measure.in_flight import InFlight
 from debug_agent.adapters.torch.measure.shards import Parts, local_part
 from debug_agent.adapters.torch.measure.streams import AllStreams
 from debug_agent.protos.summary import HAS_CHECKSUM, MEASURED, HealthyRange, Summary, unmeasured
+
+if TYPE_CHECKING:
+    from debug_agent.adapters.torch.cuda.ring import Ring
 
 CAPTURING = "a CUDA graph was being captured"
 NEEDS_KERNEL = "a graph that was compiled for the Triton kernel cannot use array operations"
@@ -64,7 +67,7 @@ class Measurer(sdk.TensorAccess):
         self.reads_host = not sdk.switches.is_on(sdk.switches.PORTABLE)
         """Whether the statistics of a CPU tensor are known at once."""
         self._requests, self._stamp = runtime.tensors, runtime.recorder.stamp
-        self._guard = guard
+        self._guard, self._sites = guard, runtime.sites
         self._taps = TapAccess()
         self._last = _LastReading()
 
@@ -154,7 +157,7 @@ class Measurer(sdk.TensorAccess):
         piece = piece._replace(histogram=request.histogram)
         if not tensors.can_copy(tensor):
             return None
-        if (ring := self.rings.for_tensor(tensor)) is None:
+        if (ring := self._ring(tensor)) is None:
             if self.rings.may_allocate:
                 return None
             summary = self.summarize(piece, request.checksum)  # and hold no copy
@@ -275,7 +278,7 @@ class Measurer(sdk.TensorAccess):
 
     def _read(self, piece: Piece, checksum: bool, keep: Keep | None) -> Promise:
         tensor, promise = piece.tensor, None
-        if (ring := self.rings.for_tensor(tensor)) is not None:
+        if (ring := self._ring(tensor)) is not None:
             promise = self.rings.measure(
                 ring, tensor, checksum, keep, piece.needs_alarm, piece.histogram
             )
@@ -285,6 +288,11 @@ class Measurer(sdk.TensorAccess):
             last.tensor, last.checksum, last.promise = weakref.ref(tensor), checksum, promise
             last.histogram = piece.histogram
         return promise
+
+    def _ring(self, tensor: Tensor) -> "Ring | None":
+        """The Triton kernel's ring. Sections with a budget make do with the framework's own ops."""
+        uses_stock_ops = self._sites.only_budgeted_read and self.rings.may_allocate
+        return None if uses_stock_ops else self.rings.for_tensor(tensor)
 
     def _reduce(self, tensor: Tensor, checksum: bool, histogram: bool) -> Promise:
         promise, numel, queue = Promise(), tensor.numel(), self._queue(tensor.device)

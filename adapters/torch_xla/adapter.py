@@ -10,6 +10,7 @@ from torch_xla import runtime as xla_runtime
 
 from debug_agent.adapters.sdk import Adapter, Placement, Runtime, Site
 from debug_agent.adapters.torch.adapter import TorchAdapter
+from debug_agent.adapters.torch.training.events import Subscriber
 from debug_agent.adapters.torch_xla import causes, compat, spmd
 from debug_agent.adapters.torch_xla.costs import Costs
 from debug_agent.adapters.torch_xla.delivery import lazy_tensors
@@ -22,7 +23,7 @@ from debug_agent.protos.runs import LAUNCH_VARIABLE
 LOCKSTEP = "under SPMD every host computes all that the config may ask of any, and drops the rest"
 
 
-class XlaAdapter(Adapter):
+class XlaAdapter(Adapter, Subscriber):
     builds_on = ("torch",)
 
     def __init__(self, runtime: Runtime) -> None:
@@ -47,7 +48,7 @@ class XlaAdapter(Adapter):
         runtime.tensors.copies_are_traced = True
         runtime.sites.needs_lockstep = self._needs_lockstep
         torch_adapter.measurer.queues["xla"] = self._queue
-        torch_adapter.first_run_listeners.append(self._first_run)
+        torch_adapter.events.subscribe(self)
         with runtime.guard:
             self.rebind()
             if runtime.steps.dormant and LAUNCH_VARIABLE in os.environ:
@@ -198,7 +199,7 @@ class XlaAdapter(Adapter):
                 runtime.steps.begin()
             runtime.steps.signal("sync")
 
-    def _first_run(self, model: nn.Module) -> None:
+    def training_began(self, model: nn.Module) -> None:
         steps = self.runtime.steps
         if self._counted_graphs and not self._has_sites and steps.source != "user":
             steps.restart()  # those graphs only set the model up

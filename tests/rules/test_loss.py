@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from debug_agent import adapters
+from debug_agent.agent import presets
 from debug_agent.diagnosis.spike.series import Series
 
 
@@ -116,7 +117,8 @@ def test_a_spike_names_its_step_and_dumps_the_batch(verdict, watch):
     (dump,) = found.fault["dumps"]
     assert np.array_equal(watch.agent.store().load(dump), batches[41])
     assert found.fault["changes"][0].startswith("No noted learning rate jumped")
-    assert found.fault["changes"][1].endswith(" times at step 41.")
+    every_step = presets.DEFAULT + '[rule.sizes]\nwhen = "nonfinite"'
+    assert verdict(regression, 41, config=every_step).fault["changes"][1].endswith(" at step 41.")
     assert verdict(regression).fault is None
 
 

@@ -1,6 +1,8 @@
 """Under the default config, `why` traces a NaN to its op and line, wherever it began."""
 
+import os
 import random
+import threading
 from collections import OrderedDict
 
 import pytest
@@ -9,9 +11,11 @@ from torch import nn
 from torch.nn import functional
 
 from debug_agent import adapters
+from debug_agent.adapters.torch.measure.streams import Streams
 from debug_agent.agent import presets
 
 BAD_STEP = 4
+"""No audit reads this step, so the sentinel has to notice it."""
 
 
 def train(model, loss_of, spoil=None, steps=7, optimizer=None):
@@ -201,14 +205,18 @@ def test_a_nan_that_begins_in_a_weights_own_gradient(verdict, marked):
     ("hold", "line"),
     [("600", "Replayed op by op, it repeats"), ("50", "could not run: the model's inputs")],
 )
-def test_hold_bytes_bounds_the_copies_and_large_weights_are_shared(verdict, hold, line):
+def test_hold_bytes_bounds_the_batch_that_is_kept_but_not_the_weights(verdict, hold, line):
     config = f'[rule.r]\nwhen = "nonfinite"\nthen = "replay"\nhold_bytes = {hold}'
-    model = nn.Sequential(Normalised(), nn.Linear(4, 400), nn.Linear(400, 4))
+    model = nn.Sequential(Scaled("backward"), nn.Linear(4, 400), nn.Linear(400, 4))
     found = verdict(train, model, functional.mse_loss, copy_target, config=config)
     assert any(line in said for said in found.lines())
 
 
-def test_a_replay_writes_to_nothing_of_the_programs_and_stores_no_rows(verdict, watch):
+@pytest.mark.parametrize("portable", ["0", "1"])
+def test_a_replay_writes_to_nothing_of_the_programs_and_stores_no_rows(
+    verdict, watch, monkeypatch, portable
+):
+    monkeypatch.setenv("DEBUG_AGENT_PORTABLE", portable)
     counter = torch.zeros(())
 
     class Counting(Normalised):
@@ -220,18 +228,50 @@ def test_a_replay_writes_to_nothing_of_the_programs_and_stores_no_rows(verdict, 
 
     model = nn.Sequential(Counting(), nn.Linear(4, 4))
     config = presets.DEFAULT + '[probe.p]\nmatch = "inside"'
-    found = verdict(train, model, functional.mse_loss, copy_target, config=config)
-    assert "writes to a tensor that was not copied" in found.fault["replay"]["reason"]
+    replay = verdict(train, model, functional.mse_loss, copy_target, config=config).fault["replay"]
+    if portable == "1":  # where it runs in the program's own process
+        assert "writes to a tensor that was not copied" in replay["reason"]
+    else:
+        assert replay["op"] == "aten.div"
     sql = "SELECT count(*) FROM {} AND step = 4"
     tables = "notes WHERE key = 'seen'", "stats WHERE site = 'inside' AND tensor = 'output'"
     assert [watch.agent.values(sql.format(table), run=watch.run) for table in tables] == [[1], [1]]
     assert counter == 7
 
 
-def test_on_an_accelerators_path_it_says_that_it_came_too_late(verdict, marked, monkeypatch):
+@pytest.fixture(params=["keeps up", "is behind"])
+def device(request, monkeypatch):
+    """The accelerators' path, on which nothing may fork. Behind the host, as a busy GPU is, the
+    device has a result ready only if the program's thread has waited for it, or in our thread."""
     monkeypatch.setenv("DEBUG_AGENT_PORTABLE", "1")
+    monkeypatch.setattr(os, "fork", lambda: pytest.fail("it forked"))
+    if request.param == "is behind":
+        awaited, main = set(), threading.get_ident()
+        monkeypatch.setattr(Streams, "is_idle", lambda _: False)
+        monkeypatch.setattr(Streams, "mark", lambda *_, **__: object())
+        monkeypatch.setattr(Streams, "synchronize", lambda _, event: awaited.add(event))
+        has_passed = lambda _, event: event in awaited or threading.get_ident() != main  # noqa: E731
+        monkeypatch.setattr(Streams, "has_passed", has_passed)
+    return request.param
+
+
+def test_on_an_accelerator_a_nan_of_the_forward_pass_gets_its_op(verdict, marked, device):
     fault = verdict(train, scaled("forward"), functional.mse_loss, copy_target).fault
-    assert (fault["site"], fault["replay"]["outcome"]) == ("block", "not run")
+    assert place(fault) == (BAD_STEP, "aten.div", "forward", "block", marked("division"))
+    model = nn.Sequential(Normalised(), nn.Linear(4, 4))  # whose op needs no gradient
+    fault = verdict(train, model, functional.mse_loss, copy_target).fault
+    assert place(fault) == (BAD_STEP, "aten.div", "forward", "0", marked("compiled"))
+    fault = verdict(train, plain(), masked_mean, copy_target).fault
+    assert place(fault) == (BAD_STEP, "aten.div", "forward", None, marked("ratio"))
+    assert verdict(train, scaled("forward"), functional.mse_loss).fault is None
+
+
+def test_on_an_accelerator_a_nan_of_the_backward_pass_gets_its_layer(verdict, marked, device):
+    fault = verdict(train, scaled("backward"), functional.mse_loss, copy_target).fault
+    if device == "keeps up":
+        assert place(fault) == (BAD_STEP, "aten.pow", "backward", "block", marked("power"))
+    else:
+        assert place(fault)[:4] == (BAD_STEP, None, "backward", "block.norm")
     fault = verdict(train, plain(), distance, copy_target).fault
     assert place(fault) == (BAD_STEP, "aten.sqrt", "backward", None, marked("root"))
 

@@ -1,10 +1,12 @@
 """A plan as this process uses it: frozen values, with patterns compiled."""
 
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from debug_agent.diagnosis.condition import Condition
 from debug_agent.diagnosis.kinds import KINDS
+from debug_agent.diagnosis.nonfinite.origin import LOSS
 from debug_agent.protos import wire_pb2 as wire
 from debug_agent.protos.enums import ACTIONS
 from debug_agent.protos.health import HEALTH_FIGURES, Figure
@@ -126,10 +128,23 @@ class Rule:
         """Whether it reads weights as the update leaves them, and not as the step begins."""
         return self.kind.reads_statistics and self.figure is None
 
+    @cached_property
+    def has_sentinel(self) -> bool:
+        """Whether adapters check each step's loss and a few small tensors for this rule."""
+        is_on_sites = self.when == "nonfinite" and not self.note
+        return is_on_sites and bool(self.probe.budget or "replay" in self.then)
+
+    @cached_property
+    def watched_note(self) -> str:
+        """`note`, or the loss for a `nonfinite` rule that leaves most steps' tensors unread."""
+        return self.note or (LOSS if self.has_sentinel and self.probe.budget else "")
+
     def watches_note(self, key: str) -> bool:
         """`loss` includes `loss.1`: each further line that calls backward has its own series."""
+        if not (note := self.watched_note) or key == note:
+            return bool(note)
         name, _, number = key.rpartition(".")
-        return bool(self.note) and (key == self.note or (name == self.note and number.isdecimal()))
+        return name == note and number.isdecimal()
 
 
 class Firing(NamedTuple):

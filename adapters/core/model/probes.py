@@ -50,6 +50,13 @@ class ProbeState(Tally):
         self.had_its_step = False
         """Whether a whole step has run in which the probe was due."""
 
+    @property
+    def is_steady(self) -> bool:
+        """Whether it is due in every step, and only a firing or an edit can turn it off or on."""
+        probe = self.probe
+        ends = probe.limit, probe.max_bytes, probe.expires_at
+        return probe.enabled and probe.every == 1 and not probe.steps.spans and ends == (None,) * 3
+
     def end_step(self, step: int) -> None:
         self.had_its_step = self.had_its_step or self.is_due(step)
         self.steps += self.seen

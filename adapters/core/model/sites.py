@@ -107,6 +107,10 @@ class Sites:
         self.due: frozenset[ProbeState] = frozenset()
         self.reading: frozenset[ProbeState] = frozenset()
         """Those of `due` that get the sites' tensors: outside an audit, none that has a budget."""
+        self.kinds: frozenset[str] = frozenset()
+        """The kinds of tensor that they ask for."""
+        self.only_budgeted_read = True
+        """Whether no section without a budget asks for a tensor in this step."""
         self.audits = Audits()
         self.slots = Slots()
         self.discovers = True
@@ -125,6 +129,8 @@ class Sites:
         self._covered: dict[ProbeState, list[Site]] = {}
         self._coverages: dict[tuple[Probes, bool], Coverage] = {}
         self._plan_changed = False
+        self._selected_for: tuple[Identity, bool, bool] | None = None
+        """Set while only a change of this identity, lockstep or audit can change the gates."""
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -181,7 +187,7 @@ class Sites:
             self.probes = (*(known.get(p) or ProbeState(p) for p in plan.probes), *for_rules)
             self._enabled_by_rules = {rule.enable for rule in plan.rules}
             self.audits.share = max((state.probe.budget for state in self.probes), default=0)
-            self._plan_changed = True
+            self._plan_changed, self._selected_for = True, None
             for state in set(before).difference(self.probes):
                 self._toggle(state, self._covered.pop(state, ()))
             for state in [state for state in self.probes if state not in before]:
@@ -192,8 +198,10 @@ class Sites:
     def select(self, identity: Identity, step: int) -> bool:
         """Sets the gates for `step`. Returns whether any site may need other hooks or taps."""
         self.in_lockstep = self.needs_lockstep()
-        if not (self.probes or self._plan_changed):
+        is_audited = self.audits.is_due(step) and not self.in_lockstep
+        if (situation := (identity, self.in_lockstep, is_audited)) == self._selected_for:
             return False
+        self._selected_for = situation if all(s.is_steady for s in self.probes) else None
         if self.in_lockstep:
             live = frozenset(
                 state.make_shadow() if state.why_off(identity, step) else state
@@ -204,12 +212,15 @@ class Sites:
             live = frozenset(state for state in self.probes if not state.why_off(identity, step))
         due = frozenset(state for state in live if state.is_due(step))
         changed, self._plan_changed = self._plan_changed or live != self.live, False
-        is_audited = self.audits.is_due(step) and not self.in_lockstep
         changed |= is_audited != self.audits.is_on or (is_audited and due != self.due)
         self.audits.is_on = is_audited
         if changed or due != self.due:
             self._set_gates(live, due)
         return changed
+
+    def reconsider(self) -> None:
+        """Says that a probe or rule may have gone off or on, for a reason outside the plan."""
+        self._selected_for = None
 
     def stand_in(self, plan: Plan, stand_ins: Probes) -> Callable[[], None]:
         """Opens the gates for `stand_ins` alone, until the returned function is called."""
@@ -237,6 +248,8 @@ class Sites:
         with self._lock:
             self.live, self.due = live, due
             self.reading = frozenset(s for s in due if self.audits.is_on or not s.probe.budget)
+            self.only_budgeted_read = all(s.probe.budget or not s.probe.tensors for s in due)
+            self.kinds = frozenset(kind for s in self.reading for kind in s.probe.tensors)
             for coverage in list(self._coverages.values()):
                 coverage.select(live, self.reading)
 

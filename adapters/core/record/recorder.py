@@ -115,6 +115,12 @@ class Recorder:
         size = ROW_BYTES + sum(sys.getsizeof(c) for c in columns if isinstance(c, str))
         self.put((table, *(stamp or self.stamp()).columns, *columns), size=size)
 
+    def note(self, stamp: Stamp, key: str, number: float | None, text: str | None = None) -> None:
+        """A row of `notes`. It is quicker than `row`, since every step has some."""
+        readings, seq, time = stamp
+        size = ROW_BYTES + len(key) + (sys.getsizeof(text) if text else 0)
+        self.put(("notes", readings.ref, seq, time, key, number, text), size=size)
+
     def span(self, probes: Probes, site: Site, phase: str, start: Stamp, duration_ns: int) -> None:
         self.open_span(probes, site, phase, start)(duration_ns)
 

@@ -1,7 +1,7 @@
 """One step's buffer of readings, with what else the rules need in order to judge that step."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -16,8 +16,13 @@ GIVE_UP_SECONDS = 600.0
 """How long the rules wait for a result that a device never delivers."""
 
 _all_held = Budget()
-"""Counts the copies for rules' dumps in the whole process. Each rule has its own limit."""
+"""Counts all that the process keeps alive for dumps and replays. Each rule has its own limit."""
 _all_held.limit = 2**62
+
+
+def lease_to_hold(size: int, hold_bytes: int) -> Lease | None:
+    """Room for keeping `size` bytes alive, if all that we keep then stays within `hold_bytes`."""
+    return Lease.take(_all_held, size) if _all_held.used + size <= hold_bytes else None
 
 
 class HeldCopies(dict[tuple[TensorKey, int], "Held"]):
@@ -43,9 +48,8 @@ class StepReadings(Buffer):
         """The values of the notes that rules watch."""
         self.histograms: dict[int, Histogram] = {}
         """The histograms that rules watch, by their reading's `seq`."""
-        self.batch: list[tuple[TensorKey, int, Held]] = []
-        """The models' inputs with their calls, for the dump of a rule that watches a note."""
-        self.batch_bytes = 0
+        self.batch: list[Callable[[], Iterable[tuple[TensorKey, Held]]]] = []
+        """For each backward pass, lists the models' inputs, for a rule that dumps on a note."""
         self.modes: list[tuple[int, str]] = []
         """Each mode, train or eval, with the seq from which it holds."""
         self.for_replay: object = None
@@ -120,4 +124,5 @@ class Held(NamedTuple):
     """A copy of a tensor, perhaps still on its device, that a rule may want to dump."""
 
     columns: tuple[StepRef, int, int]
-    read: Callable[[], NDArray[Any]]
+    read: Callable[[], NDArray[Any] | None]
+    """Returns None if the program has overwritten the tensor meanwhile."""

@@ -40,13 +40,18 @@ class RuleEngine:
         recorder: Recorder,
         responses: Responses,
         collectives: Callable[[], Sequence[Collective]],
+        on_tick: Callable[[], None],
     ) -> None:
         """`collectives` returns this process's latest ones, which are stored with a stall."""
         self.states: tuple[RuleState, ...] = ()
         self.responses = responses
         self.training_thread = 0
         """The thread that began the last step; 0 before the first."""
+        self.calls_in_step = 0
+        """Of models and compiled functions: the progress that a rule with a budget sees."""
+        self._on_notes: tuple[RuleState, ...] = ()
         self._collectives = collectives
+        self._on_tick = on_tick
         self._guard = guard
         self._sites = sites
         self._recorder = recorder
@@ -61,6 +66,7 @@ class RuleEngine:
         """Returns whether there is a new rule."""
         known = {state.rule: state for state in self.states}
         self.states = tuple(known.get(rule) or RuleState(rule) for rule in plan.rules)
+        self._on_notes = tuple(state for state in self.states if state.rule.watched_note)
         if self.states and not self._ticking:
             self._ticking = True
             threading.Thread(target=self._tick, name="debug-agent rules", daemon=True).start()
@@ -88,7 +94,7 @@ class RuleEngine:
 
     def begin_step(self) -> None:
         self.training_thread = threading.get_ident()
-        self._steps_begun += 1
+        self._steps_begun, self.calls_in_step = self._steps_begun + 1, 0
         for state in self.states:
             state.fired_before_step = state.fired
 
@@ -157,7 +163,7 @@ class RuleEngine:
     def _judge_complete_steps(self) -> None:
         waiting = self._recorder.outbox.recording.unjudged
         noted = [readings for readings in list(self._recorder.noted) if readings.is_complete]
-        for readings in dict.fromkeys(r for r in list(waiting) if r.is_complete):
+        for readings in dict.fromkeys(r for r in list(waiting) if r.is_complete) if waiting else ():
             while readings in waiting:  # `foresee` can cause it to be listed twice
                 waiting.remove(readings)
             step = JudgedStep(readings)
@@ -181,7 +187,7 @@ class RuleEngine:
 
     def _judge_notes(self, readings: StepReadings) -> None:
         number = readings.ref.step
-        for state in self.states:
+        for state in self._on_notes:
             if not (state.is_due(number) and state in self._sites.live):
                 continue
             for key in filter(state.rule.watches_note, list(readings.series)):
@@ -224,6 +230,7 @@ class RuleEngine:
                 self.responses.store(state, finding, self._recorder.stamp(readings))
         elif state.may_fire(step):
             state.firings, state.fired_at = state.firings + 1, step
+            self._sites.reconsider()  # it may have reached its limit
             self.responses.respond(state, step, finding, steps, readings)
 
     def _tick(self) -> None:
@@ -237,6 +244,7 @@ class RuleEngine:
                     if finding and state.may_fire(step):
                         self._fire(state, step, self._with_stacks(finding))
                 self.responses.stopper.tick()
+                self._on_tick()
             time.sleep(TICK_SECONDS)
 
     def _with_stacks(self, finding: Finding) -> Finding:
@@ -248,6 +256,7 @@ class RuleEngine:
 
     def _progress(self, state: RuleState) -> Progress:
         visits = state.fired - state.fired_before_step
+        visits += self.calls_in_step if state.probe.budget else 0
         last = self._recorder.slots.get(state.last_slot)
         return Progress(time.monotonic(), self._steps_begun, visits, last, self._training_stack)
 

@@ -27,6 +27,7 @@ from debug_agent.protos.readings import Slot
 from debug_agent.protos.selectors import Pattern, Ranges
 from debug_agent.protos.tables import ROW_BYTES
 
+OVERWRITTEN = "the program wrote to a tensor of the batch before it could be dumped"
 NO_LATE_DUMP = (
     "a tensor that was not held cannot be dumped later, since all hosts must run the same graph; "
     "raise hold_bytes, or narrow `match`"
@@ -43,6 +44,7 @@ class Suspect(NamedTuple):
     """The tensor that showed the fault."""
     call: int
     inputs_finite: bool | None
+    has_nan: bool
 
 
 class _Deferred(NamedTuple):
@@ -108,7 +110,8 @@ class Responses:
                 if self._resolver.world_size != 1 and any(map(is_one_shard, [key, *dumped])):
                     evidence = replace(evidence, sharded=True)
         elif readings is not None and "dump" in rule.then:
-            for key, call, held in readings.batch:
+            for key, held in (pair for inputs in readings.batch for pair in inputs()):
+                call = sum(earlier[:3] == key[:3] for earlier in dumped)
                 self._reader.submit(partial(self._store, state, key, call, held, None))
                 dumped.append(key)
         if "dump" in rule.then and isinstance(evidence, Observation):
@@ -116,6 +119,8 @@ class Responses:
             evidence = replace(evidence, dump="this step" if dumped else later)
         self.store(state, replace(finding, evidence=evidence), stamp)
         self._recorder.outbox.hurry()
+        if rule.probe.budget:
+            self._sites.audits.ask(step, is_urgent=True)
         if "log" in rule.then:
             where = f"rank {self._resolver.identity.rank} step {step}"
             log.warning("debug-agent: rule %s fired on %s: %s", rule.name, where, finding.message)
@@ -146,7 +151,8 @@ class Responses:
         row = step.rows[step.asked_by(state)][finding.row]
         seen, evidence = self._recorder.slots[int(row["slot"])], finding.evidence
         finite = evidence.inputs_finite if isinstance(evidence, Sighting) else None
-        return Suspect(state, step.readings, site, seen, int(row["call"]), finite)
+        has_nan = bool(row["summary"]["nan"])
+        return Suspect(state, step.readings, site, seen, int(row["call"]), finite, has_nan)
 
     def apply_remote_firings(self, plan: Plan) -> None:
         """A plan lists the firings of all ranks. Those in the first plan predate this process."""
@@ -210,7 +216,9 @@ class Responses:
             reason = f"reading a held tensor failed with {type(error).__name__}"
             self._recorder.lose("dumps", reason, [state])
             raise
-        if lease := Lease.take(self._recorder.budget, array.nbytes + ROW_BYTES):
+        if array is None:
+            self._recorder.lose("dumps", OVERWRITTEN, [state])
+        elif lease := Lease.take(self._recorder.budget, array.nbytes + ROW_BYTES):
             row = ("dumps", *held.columns, key, call, state.rule.name)
             self._recorder.put(row, (state,), tensor=(array, lease))
         else:

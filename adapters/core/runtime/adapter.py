@@ -64,6 +64,9 @@ class AdapterMethods:
     def end_step(self) -> None:
         """The step is over; the clock has not moved yet."""
 
+    def tick(self) -> None:
+        """Called ten times a second on a thread of ours, while there are rules."""
+
     def flush(self) -> None:
         """Hands whatever is still on its way to the recorder, or to `runtime.reader`."""
 

@@ -18,7 +18,8 @@ from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, LOSS
 from debug_agent.protos.tables import MAX_NAME_CHARS
 
 MAX_TEXT_CHARS = 4096
-MAX_WAITING_LOSSES = 256
+MAX_WAITING_LOSSES = MAX_KEYS = 256
+_NUMBERS = (float, numbers.Real)  # testing for the abstract class alone is slow
 
 
 def check_note(key: str, value: object) -> None:
@@ -51,6 +52,9 @@ class Notes:
         self._losses: deque[tuple[str, float, Stamp]] = deque()
         """The automatic losses. They are held back, and dropped if the user notes a loss too."""
         self._steps_with_loss = 0
+        self._watched: dict[str, bool] = {}
+        self._watched_under: object = None
+        """The rules for which `_watched` caches the answers of `is_watched`."""
 
     def store(self, key: str, value: Any, stamp: Stamp | None = None) -> None:
         """A value that has come late from a device brings the `stamp` of its own step."""
@@ -65,9 +69,9 @@ class Notes:
             stamp.readings.series.clear()
 
         def arrived(scalar: Any) -> None:
-            number = float(scalar) if isinstance(scalar, numbers.Real) else None
+            number = float(scalar) if isinstance(scalar, _NUMBERS) else None
             text = str(scalar) if number is None and scalar is not None else None
-            self._recorder.row("notes", key, number, text, stamp=stamp)
+            self._recorder.note(stamp, key, number, text)
             if number is not None:
                 self._show_rules(stamp.readings, key, number)
 
@@ -86,7 +90,7 @@ class Notes:
         key, stamp = f"{LOSS}.{series}" if series else LOSS, stamp or self._recorder.stamp()
 
         def arrived(scalar: Any) -> None:
-            if isinstance(scalar, numbers.Real) and not self.user_notes_loss:
+            if isinstance(scalar, _NUMBERS) and not self.user_notes_loss:
                 self._losses.append((key, number := unscale(float(scalar)), stamp))
                 self._show_rules(stamp.readings, key, number)
 
@@ -95,7 +99,11 @@ class Notes:
             self.release(everything=True)
 
     def is_watched(self, key: str) -> bool:
-        return any(state.rule and state.rule.watches_note(key) for state in self._sites.due)
+        if self._watched_under is not (due := self._sites.due) or len(self._watched) > MAX_KEYS:
+            self._watched_under, self._watched = due, {}
+        if (answer := self._watched.get(key)) is None:
+            answer = self._watched[key] = any(s.rule and s.rule.watches_note(key) for s in due)
+        return answer
 
     def end_step(self) -> None:
         """The first losses wait a step longer: a note after the update belongs to the next step."""
@@ -111,19 +119,23 @@ class Notes:
             share_of = (key, stamp.readings) if self.sums_loss else stamp.seq
             rows[share_of] = key, number + (rows[share_of][1] if share_of in rows else 0), stamp
         for key, number, stamp in rows.values():
-            self._recorder.row("notes", key, number, None, stamp=stamp)
+            self._recorder.note(stamp, key, number)
 
     def _fetch(self, key: str, value: Any, stamp: Stamp, use: Callable[[Any], None]) -> None:
+        readings, is_watched = stamp.readings, self.is_watched(key)
+        if is_watched and readings not in self._recorder.noted:
+            self._recorder.noted.append(readings)
+        if not hasattr(value, "shape"):
+            use(value)
+            return
+
         def arrived(scalar: Any) -> None:
             use(scalar.item() if isinstance(scalar, np.ndarray | np.generic) else scalar)
 
         def lost(_reason: str) -> None:
             self._recorder.lose("notes")
 
-        readings, is_watched = stamp.readings, self.is_watched(key)
-        if is_watched and readings not in self._recorder.noted:
-            self._recorder.noted.append(readings)
-        if not (hasattr(value, "shape") and (owner := self._frameworks.owner(value))):
+        if not (owner := self._frameworks.owner(value)):
             arrived(value)
         elif is_watched or key in (LOSS, GRAD_SCALE):  # the rules need these to judge the step
             self._recorder.await_result(readings, owner[1].fetch_later(value), arrived, lost)

@@ -111,6 +111,7 @@ class Steps:
         `called` names the site if the work is a call of its own, such as a request to a server. An
         edit can take effect there when the step never ends.
         """
+        self._rules.calls_in_step += 1
         may_be_overdue = called and self._schedule.waiting and not self._sites.in_lockstep
         if self.script or (self.in_step and not may_be_overdue):
             return
@@ -174,12 +175,14 @@ class Steps:
             self._recorder.list_sites()
             self._explainer.tally(now=False)
             for state in self._sites.probes:
-                state.end_step(self.number)
+                if state.seen or not state.had_its_step:
+                    state.end_step(self.number)
             self.in_step, self.has_ended_a_step, self._explainer.warming_up = False, True, False
 
     def prepare(self, overdue: bool = False) -> None:
         """Applies the plan that is due, and sets the gates for the current step."""
-        self.identify()
+        if not self.has_ended_a_step or self._schedule.waiting:
+            self.identify()  # otherwise once a step, as it ends, is enough
         step, before, responses = self.number, self.plan, self._rules.responses
         self._schedule.advance_to(step, overdue)
         plan = self.plan
@@ -197,6 +200,7 @@ class Steps:
         if self._shared_source is not None and self._resolver.world_size > 1:
             for state in (s for s in self._rules.states if s.rule.when == "rank_drift"):
                 state.off_reason = NOT_IN_STEP * (self.source != self._shared_source)
+                self._sites.reconsider()
         if self._sites.select(self._resolver.identity, step):
             self._frameworks.each(lambda adapter: adapter.rebind())
 
@@ -205,8 +209,8 @@ class Steps:
         if self._placement is not None:
             return
         with self._guard:
-            answers = (adapter.placement() for adapter in self._frameworks.adapters.values())
-            self._placement = next((answer for answer in answers if answer is not None), None)
+            for adapter in self._frameworks.adapters.values():
+                self._placement = self._placement or adapter.placement()
             if self._placement is None and self.has_ended_a_step:
                 return  # the environment has been read already, and is slow to read
             before = self._resolver.identity
@@ -214,9 +218,9 @@ class Steps:
             if self._resolver.identity != before:
                 self._sites.list_again()
 
-    def audit_now(self) -> None:
-        """Audits the rest of this step and the next few, since something has gone wrong."""
-        self._sites.audits.ask(self.number)
+    def audit_now(self, is_urgent: bool = False) -> None:
+        """Audits the rest of this step, and the first few from here on; see `Audits.ask`."""
+        self._sites.audits.ask(self.number, is_urgent)
         self._select_again()
 
     def stop_audits(self) -> None:

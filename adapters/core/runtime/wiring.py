@@ -55,7 +55,9 @@ class Runtime:
         responses = Responses(
             self.recorder, resolver, stopper, self.reader, self.sites, self._replay
         )
-        self.rules = RuleEngine(guard, self.sites, self.recorder, responses, imported.collectives)
+        self.rules = RuleEngine(
+            guard, self.sites, self.recorder, responses, imported.collectives, self._tick
+        )
         self.life = Life(guard, self.clock, self.sites, self.rules)
         self.explainer = Explainer(self.schedule, self.recorder, self.rules)
         self.frameworks = Frameworks(lambda adapter: adapter(self), guard)
@@ -150,6 +152,9 @@ class Runtime:
     def _connect_or_warn(self) -> None:
         if absent := self.connect():
             warn_absent(absent)
+
+    def _tick(self) -> None:
+        self.frameworks.each(lambda adapter: adapter.tick())
 
     def _replay(self, suspect: Suspect) -> None:
         adapter = self.frameworks.adapters.get(suspect.site.framework)

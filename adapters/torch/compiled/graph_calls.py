@@ -24,9 +24,9 @@ from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.compiled.bindings import Bindings
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, Operand, TracedSite
 from debug_agent.adapters.torch.cuda.taps import TapTensor
-from debug_agent.adapters.torch.modules.outermost import Outermost
 from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.native._visits import Visit, Visits
+from debug_agent.adapters.torch.training.outermost import Outermost
 
 MAX_AWAITING = 1 << 16
 NO_SPANS = "the modules of a graph that XLA runs as a whole have no spans, and are not named"

@@ -7,9 +7,9 @@ from debug_agent.adapters.sdk import ImportWatcher, Runtime, is_ours
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
 from debug_agent.adapters.torch.modules.models import Models
-from debug_agent.adapters.torch.modules.outermost import Outermost
 from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.native._visits import Visits
+from debug_agent.adapters.torch.training.outermost import Outermost
 
 if TYPE_CHECKING:
     from debug_agent.adapters.torch.compiled.arming import Arming

@@ -1,7 +1,11 @@
 """Statistics that are only for our own checks: never stored, and never waited for."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from numpy.typing import NDArray
 from torch import Tensor
 
 from debug_agent.adapters import sdk
@@ -9,6 +13,9 @@ from debug_agent.adapters.torch.measure import tensors
 from debug_agent.adapters.torch.measure.shards import local_part
 from debug_agent.adapters.torch.measurer import Measurer, Piece
 from debug_agent.protos.summary import MEASURED, Summary
+
+SMALL = 1 << 14
+"""A tensor of this size is copied from its device, in one op, rather than reduced there."""
 
 
 @dataclass
@@ -33,7 +40,10 @@ class Peeks:
         if tensors.can_copy(part) and part.device.type != "xla":
             if self._measurer.is_captured(part):
                 return peek
-            result = self._measurer.summarize(Piece(part), checksum)
+            if part.numel() <= SMALL and not (part.is_cpu and self._measurer.reads_host):
+                result: bytes | sdk.Later[bytes] = partial(self._on_the_host, part, checksum)
+            else:
+                result = self._measurer.summarize(Piece(part), checksum)
             if isinstance(result, bytes):
                 arrived(result)
             else:
@@ -42,5 +52,14 @@ class Peeks:
                 )
         return peek
 
-    def is_immediate(self, tensor: Tensor) -> bool:
-        return tensor.is_cpu and self._measurer.reads_host
+    def _on_the_host(
+        self,
+        tensor: Tensor,
+        checksum: bool,
+        deliver: Callable[[bytes], None],
+        lost: Callable[[str], None],
+    ) -> None:
+        def arrived(arrays: list[NDArray[Any]]) -> None:
+            deliver(sdk.summarize_array(arrays[0], checksum))
+
+        self._measurer.fetch([tensor], arrived, lost)

@@ -90,6 +90,13 @@ class Streams:
     def has_passed(self, event: Any) -> bool:
         return True
 
+    def is_idle(self) -> bool:
+        """Whether the current stream has finished all that it was given."""
+        return True
+
+    def synchronize(self, event: Any) -> None:
+        """Has the program's thread wait for the event."""
+
     def share(self, tensor: Tensor, stream: Any) -> None:
         """Keeps our memory from being given out again while the stream may still use it."""
 
@@ -163,6 +170,12 @@ class DeviceStreams(Streams):
 
     def has_passed(self, event: Any) -> bool:
         return bool(event.query())
+
+    def is_idle(self) -> bool:
+        return bool(self.current().query())
+
+    def synchronize(self, event: Any) -> None:
+        event.synchronize()
 
     def share(self, tensor: Tensor, stream: Any) -> None:
         tensor.record_stream(stream)

@@ -43,8 +43,9 @@ class Member:
     model: Model
     parent: "Member | None"
     hooks: ModuleHooks
-    located: bool = False
-    """Whether the site's source is the line that calls the module, rather than its definition."""
+    call_order: int = 0
+    """Rises with the time of the module's first call, and is 0 before it. From then on, the site's
+    source is the line that calls the module, rather than its definition."""
     tracks_ops: bool = False
     compiled: Callable[[], nn.Module | None] | None = None
     """The wrapper that `torch.compile` has put around a submodule."""

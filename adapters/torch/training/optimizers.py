@@ -1,6 +1,6 @@
-"""Hooks optimizers: `optimizer.step()` ends our step, and learning rates are stored as notes."""
+"""Hooks optimizers: publishes their updates, ends our step, and notes the learning rates."""
 
-from collections import Counter
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +13,14 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from debug_agent.adapters.sdk import Guard, Notes, Steps, WeakKeys, contextmanager
+from debug_agent.adapters.sdk import Runtime, WeakKeys, contextmanager
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.diagnose.forensics import Forensics
+from debug_agent.adapters.torch.modules.ops import user_frames
+from debug_agent.adapters.torch.training.events import Subscriber, TrainingEvents
 from debug_agent.adapters.torch.training.late import instances
-from debug_agent.adapters.torch.training.parameters import Parameters
+from debug_agent.adapters.torch.training.parameters import explain_missing
 from debug_agent.adapters.torch.training.scalers import Scalers
 from debug_agent.adapters.torch.training.ties import held_by
-from debug_agent.adapters.torch.training.unclipped import Unclipped
 
 OVERWRITTEN = "the CUDA graph changes the weights' gradients after the update; clear them before it"
 STILL_SCALED = "the optimizer unscales the gradients itself, as it reads them"
@@ -47,28 +47,22 @@ class Update:
         self.prepare(optimizer, loss_scale)
 
 
-class Optimizers:
-    def __init__(
-        self,
-        guard: Guard,
-        steps: Steps,
-        notes: Notes,
-        parameters: Parameters,
-        unclipped: Unclipped,
-        scalers: Scalers,
-        forensics: Forensics,
-    ) -> None:
-        self._forensics = forensics
-        self._guard = guard
-        self._steps = steps
-        self._notes = notes
-        self._parameters = parameters
-        self._unclipped = unclipped
+class Optimizers(Subscriber):
+    def __init__(self, runtime: Runtime, events: TrainingEvents, scalers: Scalers) -> None:
+        self.clock = itertools.count()
+        """Orders the making of optimizers and modules, and the optimizers' first steps."""
+        self.made_at: WeakKeys[Optimizer, tuple[int, list[str]]] = WeakKeys()
+        """When each optimizer was last given parameters, by `clock`, and in which frames."""
+        self.with_masters: WeakKeys[Optimizer, None] = WeakKeys()
+        """Optimizers to which a library gives master copies and gradients, only while they step."""
+        self._guard, self._steps = runtime.guard, runtime.steps
+        self._notes, self._sites = runtime.notes, runtime.sites
+        self._events = events
         self._known: WeakKeys[Optimizer, None] = WeakKeys()
         self._numbers: WeakKeys[Optimizer, int] = WeakKeys()
         """Optimizers are numbered in the order in which they first step."""
         self._first_stepped: WeakKeys[Optimizer, int] = WeakKeys()
-        self._depth: Counter[int] = Counter()  # `super().step()` runs the hooks again
+        self._depth: dict[int, int] = {}  # `super().step()` runs the hooks again
         self._scalers = scalers
         self._update: Update | None = None
         self._are_ignored = False
@@ -76,6 +70,7 @@ class Optimizers:
         """Optimizers that have stepped in the running capture, with their gradients' versions."""
         self._overwrite_gradients: WeakKeys[Optimizer, None] = WeakKeys()
         """Optimizers whose CUDA graph changes the gradients after the update."""
+        runtime.frameworks.patches.wrap(Optimizer, "add_param_group", self._add_param_group)
         self._handles = [
             register_optimizer_step_pre_hook(self._before),
             register_optimizer_step_post_hook(self._after),
@@ -89,7 +84,7 @@ class Optimizers:
         self._known[optimizer] = None
         self._steps.expect("optimizer")
         if has_masters:
-            self._forensics.loop.with_masters[optimizer] = None
+            self.with_masters[optimizer] = None
 
     @contextmanager
     def update(self, owner: object) -> Iterator[Update]:
@@ -107,9 +102,9 @@ class Optimizers:
             if update.is_skipped and update.has_scaler:
                 self._scalers.skipped_by_library()
             elif update.first is not None:
-                self._forensics.loop.after_update(update.first)
+                self._events.after_update(update.first)
             elif not update.is_skipped:
-                self._parameters.explain(UNSEEN, *_GRADIENTS, "optimizer_state", "update")
+                explain_missing(self._sites, UNSEEN, *_GRADIENTS, "optimizer_state", "update")
             self._steps.signal("optimizer", owner)
 
     @contextmanager
@@ -121,9 +116,9 @@ class Optimizers:
             self._are_ignored = before
 
     def remarks(self) -> list[str]:
-        return [UNCHECKED] if self._forensics.loop.with_masters else []
+        return [UNCHECKED] if self.with_masters else []
 
-    def search(self, model: nn.Module) -> None:
+    def training_began(self, model: nn.Module) -> None:
         """Looks for the model's optimizer before it first steps.
 
         Under gradient accumulation, that is the only way to know that the model's second call is
@@ -145,39 +140,39 @@ class Optimizers:
 
     def replayed(self, optimizer: Optimizer) -> None:
         """Records the tensors of an optimizer that a CUDA graph has just run."""
-        with_gradients = optimizer not in self._overwrite_gradients
-        if with_gradients:
-            self._parameters.gradients(optimizer)
+        if optimizer in self._overwrite_gradients:
+            explain_missing(self._sites, OVERWRITTEN, "weight_grad")
         else:
-            self._parameters.explain(OVERWRITTEN, "weight_grad")
-        self._parameters.updated(optimizer, with_gradients)
+            self._events.gradients_final(optimizer)
+        self._events.after_optimizer(optimizer)
 
-    def forget_interrupted_steps(self) -> None:
-        self._depth.clear()
+    def step_ended(self) -> None:
+        self._depth.clear()  # of steps that an exception has cut short
 
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     def _index(self, optimizer: Optimizer) -> int:
-        if optimizer not in self._numbers:
-            self._known[optimizer] = None
-            self._first_stepped[optimizer] = self._forensics.loop.now()
-            if earlier := next((o for o in self._numbers if self._replaces(optimizer, o)), None):
-                self._numbers[optimizer] = self._numbers.pop(earlier)
-                self._steps.hand_over(earlier, optimizer)
-            else:
-                self._numbers[optimizer] = max(self._numbers.values(), default=-1) + 1
+        if (number := self._numbers.get(optimizer)) is not None:
+            return number
+        self._known[optimizer] = None
+        self._first_stepped[optimizer] = next(self.clock)
+        if earlier := next((o for o in self._numbers if self._replaces(optimizer, o)), None):
+            self._numbers[optimizer] = self._numbers.pop(earlier)
+            self._steps.hand_over(earlier, optimizer)
+        else:
+            self._numbers[optimizer] = max(self._numbers.values(), default=-1) + 1
         return self._numbers[optimizer]
 
     def _replaces(self, new: Optimizer, old: Optimizer) -> bool:
         """Whether `new` was made for the same weights after `old` had stepped, as in a resume."""
-        is_later = self._forensics.loop.made_at(new) > self._first_stepped[old]
+        is_later = self.made_at.get(new, (-1, []))[0] > self._first_stepped[old]
         return is_later and held_by(new) == held_by(old)
 
     def _begin_update(self, optimizer: Optimizer | None, loss_scale: object) -> None:
         self._steps.begin()
-        self._unclipped.library_updates()
+        self._events.library_update_began()
         if optimizer is not None:  # later, the library may show it one group at a time
             self._note_rates(optimizer)
         if loss_scale is not None:
@@ -189,53 +184,58 @@ class Optimizers:
             key = f"lr.{index}.{number}" if index else f"lr.{number}" if number else "lr"
             self._notes.store(key, group.get("lr"))
 
+    def _add_param_group(
+        self, add: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
+    ) -> Any:
+        result = add(optimizer, *args, **kwargs)
+        if not is_compiling():
+            with self._guard:
+                self.made_at[optimizer] = next(self.clock), user_frames()
+        return result
+
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_compiling() or self._are_ignored:
             return
         with self._guard:
-            self._depth[id(optimizer)] += 1
-            if self._depth[id(optimizer)] > 1:
+            depth = self._depth[id(optimizer)] = self._depth.get(id(optimizer), 0) + 1
+            if depth > 1:
                 return
             update = self._update
             if update is None:
-                self._index(optimizer)
                 self._steps.begin()
                 self._note_rates(optimizer)
             self._scalers.optimizer_called(optimizer)
             if self._steps.script:
                 self._captured.append((optimizer, _gradient_versions(optimizer)))
             if isinstance(scale := kwargs.get("grad_scale"), float) and scale != 1:
-                self._parameters.explain(STILL_SCALED, *_GRADIENTS)
+                explain_missing(self._sites, STILL_SCALED, *_GRADIENTS)
             elif not _readies_gradients(optimizer, args, kwargs):
-                self._unclipped.before_update(optimizer)
-                self._parameters.gradients(optimizer)
-            if update is None or update.first is None:
-                self._forensics.before_update(optimizer)
+                self._events.gradients_final(optimizer)
+            if (update is None or update.first is None) and not self._steps.script:
+                self._events.before_update(optimizer)
             if update is not None:
                 update.first = update.first or optimizer
-            self._parameters.before_update(optimizer)
+            self._events.before_optimizer(optimizer)
 
     def _after(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_compiling() or self._are_ignored:
             return
         with self._guard:
-            self._depth[id(optimizer)] -= 1
-            if self._depth[id(optimizer)] > 0:
+            if depth := self._depth.pop(id(optimizer), 1) - 1:
+                self._depth[id(optimizer)] = depth
                 return
-            del self._depth[id(optimizer)]
             if _readies_gradients(optimizer, args, kwargs):
-                self._unclipped.before_update(optimizer)
-                self._parameters.gradients(optimizer)
-            self._parameters.updated(optimizer)
+                self._events.gradients_final(optimizer)
+            self._events.after_optimizer(optimizer)
             if self._update is None:
-                self._forensics.loop.after_update(optimizer)
+                self._events.after_update(optimizer)
                 self._steps.signal("optimizer", optimizer)
 
 
 def _readies_gradients(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the gradients are only final after the step: a closure runs the backward pass in it,
     and a fused optimizer under GradScaler unscales them in place as it goes."""
-    has_closure = any(callable(argument) for argument in (*args[1:], kwargs.get("closure")))
+    has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
     return has_closure or vars(optimizer).get("grad_scale") is not None
 
 

@@ -13,15 +13,14 @@ from torch.utils.hooks import RemovableHandle
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.diagnose.replay.values import is_bad, summary_of
 from debug_agent.adapters.torch.measure import shards
 from debug_agent.adapters.torch.measure.shards import Parts
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.native._visits import Visits
+from debug_agent.adapters.torch.training.events import Subscriber
 from debug_agent.adapters.torch.training.ties import Ties
 
 MAX_CACHED_CHOICES = 64
-SMALL_WEIGHT = 1 << 12
 UNTIED = "an optimizer keeps state for tensors that cannot be tied to the parameters of a model"
 
 
@@ -35,21 +34,24 @@ class Target(NamedTuple):
     name: str
 
 
-class Parameters:
+class Parameters(Subscriber):
     """A probe gets each parameter once, at the innermost of its sites that holds it."""
 
     def __init__(
         self,
-        sites: sdk.Sites,
-        requests: sdk.TensorRecorder,
+        runtime: sdk.Runtime,
         models: Models,
         ties: Ties,
         visits: Visits,
         together: Callable[[], AbstractContextManager[None]],
+        optimizers: Callable[[], list[Optimizer]],
     ) -> None:
+        self.optimizers = optimizers
+        """Returns the optimizers that are known."""
         self._together = together
-        self._sites = sites
-        self._requests = requests
+        self._sites, self._steps, self._requests = runtime.sites, runtime.steps, runtime.tensors
+        self._has_gradients = False
+        """Whether the running optimizer's gradients can be read."""
         self._models = models
         self._ties = ties
         self._visits = visits
@@ -64,8 +66,15 @@ class Parameters:
         self._examined: sdk.WeakKeys[Optimizer, bool] = sdk.WeakKeys()
         """Whether all of an optimizer's state belongs to parameters that we know."""
 
-    def record_weights(self, optimizers: list[Optimizer]) -> None:
+    def training_began(self, model: nn.Module) -> None:
+        if self._steps.in_step:  # found after the step's other weights were measured
+            self.step_began()
+
+    def step_began(self) -> None:
         """Measures the weights that this step starts from, and that have not been measured yet."""
+        if not (self._sites.kinds or self._hooks):
+            return
+        optimizers = self.optimizers()
         tied = self._ties.now()
         found = self.find("weight", lambda state: _is_read_at_start(state, optimizers))
         if optimizers and (waiting := self.find("weight", _judges_every_weight)):
@@ -80,11 +89,14 @@ class Parameters:
         first.update((s, naming) for target, _ in buffers for s in target.request.probes)
         self.measure(self._new(buffers), "buffer", "forward")
 
-    def gradients(self, optimizer: Optimizer) -> None:
+    def gradients_final(self, optimizer: Optimizer) -> None:
         """Records `weight_grad`: accumulated, averaged over ranks, unscaled and clipped."""
-        self._gradients(optimizer, lambda state: not _sees_it_in_the_weights(state))
+        self._has_gradients = True
+        self._gradients(optimizer, lambda state: not _can_skip_weight_grad(state))
 
-    def before_update(self, optimizer: Optimizer) -> None:
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        if not self._sites.kinds:
+            return
         replicas, changing = self.find("weight", _compares_replicas), self.find("update")
         tied = self._ties.now()
         held = tied.held_by(optimizer) if replicas or changing else ()
@@ -94,42 +106,26 @@ class Parameters:
                 copies = [(t, w, _copy(tied.master(w))) for t, w in changing if id(w) in held]
             self._before_update[id(optimizer)] = copies
 
-    def small_gradients(self, for_replay: bool) -> None:
-        """A NaN that begins in a weight's own gradient must be seen before the update to be
-        replayed. Reading all gradients costs too much, and the risky ops have small weights."""
-        found = self.find("weight_grad", _replays) if for_replay else ()
-        small = [(t, _accumulated(w)) for t, w in found if w.numel() <= SMALL_WEIGHT and w.is_leaf]
-        bad = [(t, g) for t, g in small if g is not None and is_bad(summary_of(g))]
-        self.measure(bad, "weight_grad", "backward")
+    def update_skipped(self, optimizer: Optimizer | None) -> None:
+        self._record_buffers()
 
-    def record_if_bad(self, suspect: sdk.Suspect) -> None:
-        """Shows whether a site that has failed was left with a bad weight or buffer."""
-        site, module = suspect.site, self._models.module_at(suspect.site)
-        if module is None or suspect.seen.phase != "forward":
-            return
-        # A module that trains has just written to its own buffers.
-        buffers = () if module.training else module.named_buffers()
-        for kind, named in (("weight", self.weights_of(site)), ("buffer", buffers)):
-            request = sdk.TensorRequest((suspect.state,), kind)
-            for path, tensor in named:
-                if "mask" not in path.lower() and is_bad(summary_of(tensor)):
-                    slot = site.slots[kind, path, "forward"]
-                    self._visits.record_next(request, site, slot, tensor)
-
-    def record_buffers(self) -> None:
+    def _record_buffers(self) -> None:
         """For `nonfinite`: the buffers as the step leaves them, even if its update is skipped."""
         found = self.find("buffer", _is_nonfinite)
         self.measure([(t, b) for t, b in found if b.is_floating_point()], "buffer", "backward")
 
-    def updated(self, optimizer: Optimizer, with_gradients: bool = True) -> None:
-        """After the optimizer's step, records its state, the updates, and new weights for rules."""
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        """Records the optimizer's state, the updates, and the new weights that rules judge."""
+        with_gradients, self._has_gradients = self._has_gradients, False
+        if not self._sites.kinds:
+            return
         tied = self._ties.now()
         if found := self.find("weight", lambda state: _waits_for_update(state, [optimizer])):
             held = tied.held_by(optimizer)
             weights = [(t, tied.master(w)) for t, w in found if id(w) in held]
             self.measure(weights, "weight", "backward")
             if self._requests.measure_inputs and with_gradients:
-                self._gradients(optimizer, _sees_it_in_the_weights)
+                self._gradients(optimizer, _can_skip_weight_grad)
         if found := self.find("optimizer_state"):
             held = tied.held_by(optimizer)
             state = [
@@ -140,17 +136,12 @@ class Parameters:
             ]
             self.measure(state, "optimizer_state", "backward")
             if not state and not self._is_tied_up(optimizer):
-                self.explain(UNTIED, "optimizer_state")
+                explain_missing(self._sites, UNTIED, "optimizer_state")
         if copies := self._before_update.pop(id(optimizer), None):
             with compat.grad_mode(False):
                 changes = [(t, _change(old, tied.master(w))) for t, w, old in copies]
             self.measure(changes, "update", "backward")
-        self.record_buffers()
-
-    def explain(self, reason: str, *kinds: str) -> None:
-        """Has `status` say why probes do not get these kinds of tensor."""
-        asking = (s for s in self._sites.due if any(kind in s.probe.tensors for kind in kinds))
-        sdk.explain_skip((s for s in asking if not _sees_it_in_the_weights(s)), reason)
+        self._record_buffers()
 
     def weights_of(self, site: sdk.Site) -> Iterator[tuple[str, Tensor]]:
         module = self._models.module_at(site)
@@ -159,7 +150,7 @@ class Parameters:
             if not (nn.parameter.is_lazy(weight) or compat.is_partitioned(weight)):
                 yield compat.plain_path(path), weight
 
-    def end_step(self) -> None:
+    def step_ended(self) -> None:
         self._recorded.clear()
         self._before_update.clear()
 
@@ -217,6 +208,8 @@ class Parameters:
     def find(
         self, kind: str, wanted: Callable[[sdk.ProbeState], bool] = lambda state: True
     ) -> list[tuple[Target, Tensor]]:
+        if kind not in self._sites.kinds:
+            return []
         states = frozenset(s for s in self._sites.reading if kind in s.probe.tensors and wanted(s))
         if not states:
             return []
@@ -258,9 +251,10 @@ class Parameters:
                     yield Target(requests[left], site, compat.plain_path(path), owner, name)
 
 
-def _accumulated(weight: Tensor) -> Tensor | None:
-    """Beside a `main_grad`, as Megatron keeps, `grad` can be uninitialised memory."""
-    return getattr(weight, "main_grad", weight.grad)
+def explain_missing(sites: sdk.Sites, reason: str, *kinds: str) -> None:
+    """Has `status` say why probes do not get these kinds of tensor."""
+    asking = (s for s in sites.due if any(kind in s.probe.tensors for kind in kinds))
+    sdk.explain_skip((s for s in asking if not _can_skip_weight_grad(s)), reason)
 
 
 def _copy(value: Tensor | Parts) -> Tensor | Parts:
@@ -290,7 +284,7 @@ def _judges_every_weight(state: sdk.ProbeState) -> bool:
     return bool(state.rule and state.rule.kind.reads_statistics and state.rule.when != "nonfinite")
 
 
-def _sees_it_in_the_weights(state: sdk.ProbeState) -> bool:
+def _can_skip_weight_grad(state: sdk.ProbeState) -> bool:
     """Whether a rule can skip `weight_grad`, since a NaN or inf there spoils the new weight too."""
     return (
         state.rule is not None and state.rule.when == "nonfinite" and "weight" in state.rule.tensors
@@ -308,7 +302,3 @@ def _compares_replicas(state: sdk.ProbeState) -> bool:
 
 def _is_nonfinite(state: sdk.ProbeState) -> bool:
     return state.rule is not None and state.rule.when == "nonfinite"
-
-
-def _replays(state: sdk.ProbeState) -> bool:
-    return state.rule is not None and "replay" in state.rule.then

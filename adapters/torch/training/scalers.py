@@ -7,38 +7,24 @@ from torch.amp.grad_scaler import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from debug_agent.adapters.sdk import Frameworks, Guard, Notes, Recorder, Stamp, Steps
+from debug_agent.adapters.sdk import Runtime, Stamp
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.training.losses import Losses
-from debug_agent.adapters.torch.training.unclipped import Unclipped
+from debug_agent.adapters.torch.training.events import TrainingEvents
 from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE, SKIP_IS_REPORTED
 
 
 class Scalers:
-    def __init__(
-        self,
-        guard: Guard,
-        steps: Steps,
-        recorder: Recorder,
-        notes: Notes,
-        frameworks: Frameworks,
-        losses: Losses,
-        unclipped: Unclipped,
-        on_skip: Callable[[], None],
-    ) -> None:
-        self._unclipped = unclipped
-        self._losses = losses
-        self._on_skip = on_skip
-        self._guard = guard
-        self._steps = steps
-        self._recorder = recorder
-        self._notes = notes
-        self._frameworks = frameworks
+    def __init__(self, runtime: Runtime, events: TrainingEvents) -> None:
+        self._guard, self._steps, self._recorder = runtime.guard, runtime.steps, runtime.recorder
+        self._notes, self._frameworks = runtime.notes, runtime.frameworks
+        self._events = events
         self._stepped = False
         self.is_in_update = False
         """Whether a library's update is running, which ends the step itself."""
-        frameworks.patches.wrap(GradScaler, "step", self._step)
-        frameworks.patches.wrap(GradScaler, "scale", self._scale)
+        patches = runtime.frameworks.patches
+        patches.wrap(GradScaler, "step", self._step)
+        patches.wrap(GradScaler, "scale", self._scale)
+        patches.wrap(GradScaler, "unscale_", self._unscale)
 
     def optimizer_called(self, optimizer: Optimizer) -> None:
         """A fused optimizer is always called, and is told on the device whether to do nothing."""
@@ -58,7 +44,7 @@ class Scalers:
 
     def skipped_by_library(self) -> None:
         self._skipped(self._recorder.stamp(), "The loss scaler")
-        self._on_skip()
+        self._events.update_skipped(None)
 
     def _check(self, found: object) -> None:
         if owner := self._frameworks.owner(found):
@@ -72,11 +58,16 @@ class Scalers:
         result = scale(scaler, outputs)
         if not is_compiling() and scaler.is_enabled() and not self._steps.script:
             with self._guard:
-                self._losses.scaled(outputs, result)
-                self._unclipped.loss_scaled(compat.scale_of(scaler))
+                self._events.loss_scaled(outputs, result, compat.scale_of(scaler))
                 # The step's own note comes only with the update.
                 notes = self._recorder.readings.notes
                 notes[SKIP_IS_REPORTED], notes[GRAD_SCALE] = 1, notes.get(GRAD_SCALE, 1)
+        return result
+
+    def _unscale(self, unscale: Callable[..., Any], scaler: Any, optimizer: Optimizer) -> Any:
+        result = unscale(scaler, optimizer)
+        if not is_compiling():
+            self._events.gradients_unscaled(optimizer)
         return result
 
     def _step(
@@ -97,8 +88,7 @@ class Scalers:
         with self._guard:
             if not self._stepped:
                 self._skipped(self._recorder.stamp())
-                self._unclipped.before_update(optimizer)
-                self._on_skip()
+                self._events.update_skipped(optimizer)
                 if not self.is_in_update:
                     self._steps.signal("optimizer", optimizer)
         return result

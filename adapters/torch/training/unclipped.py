@@ -6,20 +6,18 @@ when the optimizer runs. Where clipping announces itself, as PyTorch's and a lib
 gradients are read at that moment in place of their copies, and later steps make no copy of them.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
-from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.measure.shards import Parts, is_spread, local_part
 from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.training.events import Backward, Subscriber
 from debug_agent.adapters.torch.training.parameters import Parameters, Target
 from debug_agent.adapters.torch.training.ties import Ties, held_by
 from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE
@@ -47,11 +45,11 @@ class _Left:
     """Whether the gradient itself, unlike the copy, can be taken to have lost the loss scale."""
 
 
-class Unclipped:
+class Unclipped(Subscriber):
     def __init__(
         self, runtime: sdk.Runtime, parameters: Parameters, models: Models, ties: Ties
     ) -> None:
-        self._guard, self._steps, self._recorder = runtime.guard, runtime.steps, runtime.recorder
+        self._steps, self._recorder = runtime.steps, runtime.recorder
         self._resolver = runtime.resolver
         self._parameters = parameters
         self._models = models
@@ -63,18 +61,16 @@ class Unclipped:
         self._recorded: set[int] = set()
         self._announced: set[int] = set()
         """The weights that `torch.nn.utils` clipped last time. By id, like the two above."""
-        patches = runtime.frameworks.patches
-        patches.wrap(torch.autograd, "backward", self._backward)
-        patches.wrap(GradScaler, "unscale_", self._unscale)
-        patches.wrap(*compat.gradient_grouper(), self._group)
+        self._versions: dict[int, tuple[int, int] | None] = {}
+        """Those of the gradients before the running backward pass."""
 
-    def loss_scaled(self, scale: Tensor | None) -> None:
+    def loss_scaled(self, loss: object, scaled: object, scale: Tensor | None) -> None:
         self._scale = scale
 
-    def library_updates(self) -> None:
+    def library_update_began(self) -> None:
         self._recorded.clear()
 
-    def before_clipping(self, scale: float = 1, given: dict[int, Tensor] | None = None) -> None:
+    def library_clips(self, scale: float = 1, given: dict[int, Tensor] | None = None) -> None:
         """For a library that is about to clip the gradients which it has made ready: those that
         are `given`, by the ids of their masters, or else all that there are."""
         tied = self._ties.now()
@@ -87,16 +83,45 @@ class Unclipped:
             own = set(map(id, weights))
             self._copy([(target, weight) for target, weight in found if id(weight) in own])
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """The gradients are final, as `weight_grad` gets them; or GradScaler has refused them."""
+    def before_backward(self, backward: Backward) -> None:
+        self._has_seen_backward = True
+        if found := self._parameters.find(KIND):
+            self._versions = {id(weight): _version(weight) for _, weight in found}
+
+    def after_backward(self) -> None:
+        # A pass through one model must not renew the copies of another, which may be clipped.
+        if found := self._parameters.find(KIND):
+            before = self._versions
+            self._copy([(t, w) for t, w in found if _version(w) not in (None, before.get(id(w)))])
+
+    def gradients_unscaled(self, optimizer: Optimizer) -> None:
+        for key in held_by(optimizer) & self._left.keys() if self._left else ():
+            self._left[key].is_unscaled = True
+
+    def before_clipping(self, gradients: Sequence[Tensor]) -> None:
+        ready, found = [], self._waiting()
+        clipped = set(map(id, gradients)) if found else ()
+        for target, weight in found:
+            if weight.is_leaf and weight.grad is not None and id(weight.grad) in clipped:
+                left = self._left.get(id(weight))
+                scale = None if left is None or left.is_unscaled else left.scale
+                ready.append((target, weight, _unscaled(weight.grad, scale)))
+                self._announced.add(id(weight))
+        self._record(ready)
+
+    def update_skipped(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None:
+            self.gradients_final(optimizer)
+
+    def gradients_final(self, optimizer: Optimizer) -> None:
         if (found := self._waiting()) or self._recorded:
             self._finish(found, self._ties.now().held_by(optimizer))
             self._recorded -= held_by(optimizer)  # a step may hold several updates
 
-    def end_step(self, optimizers: Callable[[], list[Optimizer]]) -> None:
+    def step_ended(self) -> None:
         """An optimizer that has not run in this step may still be accumulating."""
         if self._left:
-            served = self._ties.now().served_by(optimizers())
+            served = self._ties.now().served_by(self._parameters.optimizers())
             self._finish(self._waiting(), self._left.keys() - served, is_cleared=True)
         self._scale, self._has_seen_backward = None, False
         self._left.clear()
@@ -136,19 +161,6 @@ class Unclipped:
             self._left.pop(id(weight), None)
         self._parameters.measure([(t, gradient) for t, _, gradient in ready], KIND, "backward")
 
-    def _backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or self._steps.script or compat.in_backward():
-            return backward(*args, **kwargs)
-        before, self._has_seen_backward = {}, True
-        with self._guard:
-            before = {id(weight): _version(weight) for _, weight in self._parameters.find(KIND)}
-        result = backward(*args, **kwargs)
-        with self._guard:
-            # A pass through one model must not renew the copies of another, which may be clipped.
-            found = self._parameters.find(KIND)
-            self._copy([(t, w) for t, w in found if _version(w) not in (None, before.get(id(w)))])
-        return result
-
     def _copy(self, found: list[tuple[Target, Tensor]]) -> None:
         tied, by_scaler = self._ties.now(), self._scale is not None
         scale = self._scale if by_scaler else self._recorder.readings.notes.get(GRAD_SCALE)
@@ -164,31 +176,6 @@ class Unclipped:
         member = self._models.member_at(target.site)
         is_replicated = member is not None and member.model.is_replicated
         return self._resolver.world_size <= 1 or is_replicated or is_spread(weight)
-
-    def _unscale(self, unscale: Callable[..., Any], scaler: Any, optimizer: Optimizer) -> Any:
-        result = unscale(scaler, optimizer)
-        if not is_compiling() and self._left:
-            with self._guard:
-                for key in held_by(optimizer) & self._left.keys():
-                    self._left[key].is_unscaled = True
-        return result
-
-    def _group(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_compiling():
-            with self._guard:
-                if (found := self._waiting()) and compat.is_about_to_clip():
-                    self._before_torch_clips(found, set(map(id, lists[0])))
-        return group(lists, *args, **kwargs)
-
-    def _before_torch_clips(self, found: list[tuple[Target, Tensor]], clipped: set[int]) -> None:
-        ready = []
-        for target, weight in found:
-            if weight.is_leaf and weight.grad is not None and id(weight.grad) in clipped:
-                left = self._left.get(id(weight))
-                scale = None if left is None or left.is_unscaled else left.scale
-                ready.append((target, weight, _unscaled(weight.grad, scale)))
-                self._announced.add(id(weight))
-        self._record(ready)
 
 
 def _version(weight: Tensor) -> tuple[int, int] | None:

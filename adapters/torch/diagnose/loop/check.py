@@ -31,7 +31,7 @@ class Loop:
     report: Report
     optimizers: Callable[[], list[Optimizer]]
     """All known optimizers, including those that have not stepped yet."""
-    made_at: sdk.WeakKeys[Optimizer, tuple[int, list[str]]] = field(default_factory=sdk.WeakKeys)
+    made_at: sdk.WeakKeys[Optimizer, tuple[int, list[str]]]
     """When an optimizer was last given parameters, by a counter, and in which frames."""
     changed_at: dict[int, int] = field(default_factory=dict)
     """By a module's id: when it got a parameter or a parent, if that was after some optimizer."""

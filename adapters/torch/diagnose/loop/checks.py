@@ -1,11 +1,11 @@
 """Tells the checks what the program does, while a `training_loop` rule is due."""
 
-import itertools
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from debug_agent.adapters import sdk
@@ -16,8 +16,10 @@ from debug_agent.adapters.torch.diagnose.loop.gradients import NeverStepped, Unc
 from debug_agent.adapters.torch.diagnose.loop.inputs import EvalMode, SameBatch
 from debug_agent.adapters.torch.diagnose.loop.updates import NoUpdate, StateReset
 from debug_agent.adapters.torch.diagnose.peeks import Peeks
-from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.modules.models import Member, Models
 from debug_agent.adapters.torch.modules.ops import user_frames
+from debug_agent.adapters.torch.training.events import Backward, Subscriber
+from debug_agent.adapters.torch.training.optimizers import Optimizers
 from debug_agent.diagnosis.finding import Finding
 from debug_agent.diagnosis.loop.evidence import Mistake
 from debug_agent.diagnosis.nonfinite.origin import GRAD_SCALE
@@ -26,6 +28,8 @@ FOR_EACH_OPTIMIZER = (Uncleared, NeverStepped, NoUpdate, StateReset, WithoutGrad
 MAX_OPTIMIZERS = 16
 MAX_CHANGES = 100_000
 MAX_PARAMETERS_STORED = 100
+FIRST_STEPS, WINDOW_STEPS = 256, 32
+"""A rule with a budget checks a training's first steps, and later as many windows as fit."""
 
 
 class _Followed:
@@ -34,60 +38,87 @@ class _Followed:
         self.checks = checks
 
 
-class LoopChecks:
-    def __init__(self, runtime: sdk.Runtime, models: Models, peeks: Peeks) -> None:
-        self.found_optimizers: Callable[[], list[Optimizer]] = list
-        self.is_in_model: Callable[[], bool] = bool
-        self.with_masters: sdk.WeakKeys[Optimizer, None] = sdk.WeakKeys()
-        """Optimizers to which a library gives master copies and gradients, only while they step."""
-        self._guard, self._sites, self._rules = runtime.guard, runtime.sites, runtime.rules
+class LoopChecks(Subscriber):
+    def __init__(
+        self,
+        runtime: sdk.Runtime,
+        models: Models,
+        optimizers: Optimizers,
+        peeks: Peeks,
+        is_in_model: Callable[[], bool],
+    ) -> None:
+        self._is_in_model = is_in_model
+        self._all_optimizers = optimizers
+        self._with_masters = optimizers.with_masters
+        self._states: sdk.Probes = ()
+        """The rules that check this step."""
+        self._steps_in_training = 0
+        self._seconds = 0.0
+        """How long the checks have taken in the last window."""
+        self._sites, self._rules = runtime.sites, runtime.rules
         self._steps, self._recorder = runtime.steps, runtime.recorder
-        self._loop = loop = Loop(models, peeks, self._report, self._optimizers)
+        self._loop = loop = Loop(models, peeks, self._report, self._optimizers, optimizers.made_at)
         self._followed: sdk.WeakKeys[Optimizer, _Followed] = sdk.WeakKeys()
         self._unoptimized, self._eval_mode = Unoptimized(loop), EvalMode(loop)
         self._same_batch = SameBatch(loop, self._store_batches)
         self._reported: set[tuple[str, bool]] = set()
-        self._time = itertools.count()
+        self._period = 1
         self._handles = [
             nn.modules.module.register_module_module_registration_hook(self._child_added),
             nn.modules.module.register_module_parameter_registration_hook(self._weight_added),
         ]
         runtime.frameworks.patches.on_undo(self.close)
-        runtime.frameworks.patches.wrap(Optimizer, "add_param_group", self._add_param_group)
 
-    def now(self) -> int:
-        """A counter that orders the making of optimizers and modules."""
-        return next(self._time)
+    def training_began(self, model: nn.Module) -> None:
+        self._steps_in_training = 0
 
-    def made_at(self, optimizer: Optimizer) -> int:
-        return self._loop.made_at.get(optimizer, (-1, []))[0]
+    def state_loaded(self, owner: nn.Module | Optimizer) -> None:
+        if isinstance(owner, Optimizer):
+            self._steps_in_training = 0
 
-    def model_called(self, module: nn.Module) -> None:
-        if self._due():
+    def step_began(self) -> None:
+        window, place = divmod(self._steps_in_training, WINDOW_STEPS)
+        self._steps_in_training += 1
+        if not place and self._seconds:
+            self._period = self._sites.audits.period(self._seconds / WINDOW_STEPS) or 1
+            self._seconds = 0
+        fits = window * WINDOW_STEPS < FIRST_STEPS or window % self._period == 0
+        self._states = tuple(
+            state
+            for state in self._sites.due
+            if state.rule and state.rule.checks and not state.is_shadow
+            if fits or not state.probe.budget
+        )
+
+    def model_called(self, member: Member, module: nn.Module) -> None:
+        if self._states and member.model.counts_steps and torch.is_grad_enabled():
             if self._loop.is_resumed is None:
                 self._loop.is_resumed = self._steps.source == "user" and self._steps.number > 0
             self._eval_mode.model_called(module)
 
-    def batch_given(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if torch.is_grad_enabled() and self._due():
-            self._same_batch.batch_given(module, args)
+    def batch_given(
+        self, member: Member, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if self._states and member.model.counts_steps and torch.is_grad_enabled():
+            self._same_batch.batch_given(module, (args, kwargs))
 
-    def before_backward(self, roots: list[Tensor]) -> None:
-        if self._due():
+    def before_backward(self, backward: Backward) -> None:
+        if self._states:
             self._loop.is_training |= GRAD_SCALE in self._recorder.readings.notes
-            if not self.with_masters:
-                self._unoptimized.before_backward(roots)
+            if not self._with_masters:
+                self._unoptimized.before_backward(backward.roots)
             self._each(lambda check, optimizer: check.before_backward(optimizer))
 
     def after_backward(self) -> None:
-        if self._due():
+        if self._states:
             self._each(lambda check, optimizer: check.after_backward(optimizer))
 
     def before_update(self, optimizer: Optimizer) -> None:
         # An optimizer that steps inside the backward pass has one weight, and clears it itself.
-        if compat.in_backward() or not (states := self._due()):
+        if not self._states or compat.in_backward():
             return
-        self._recorder.count(states)
+        began = time.perf_counter()
+        self._recorder.count(self._states)
         loop, followed = self._loop, self._follow(optimizer)
         followed.updates += 1
         for check in followed.checks:
@@ -98,12 +129,13 @@ class LoopChecks:
             followed.updates > loop.updates or len(self._followed) == 1
         ):
             loop.updates += 1
-            if not self.with_masters:
+            if not self._with_masters:
                 self._unoptimized.before_update(optimizer)
             self._same_batch.before_update()
+        self._seconds += 2 * (time.perf_counter() - began)  # about half of their work is here
 
     def after_update(self, optimizer: Optimizer) -> None:
-        if not (compat.in_backward() or self._steps.script) and self._due():
+        if self._states and not (compat.in_backward() or self._steps.script):
             followed = self._follow(optimizer)
             for check in followed.checks:
                 check.after_update(optimizer, followed.updates)
@@ -115,20 +147,17 @@ class LoopChecks:
             for check in followed.checks:
                 check.close()
 
-    def _due(self) -> sdk.Probes:
-        return tuple(s for s in self._sites.due if s.rule and s.rule.checks and not s.is_shadow)
-
     def _optimizers(self) -> list[Optimizer]:
-        return list({*self.found_optimizers(), *self._loop.made_at})
+        return list({*self._all_optimizers.living(), *self._loop.made_at})
 
     def _follow(self, optimizer: Optimizer) -> _Followed:
         if optimizer not in self._followed:
-            kinds = () if optimizer in self.with_masters else FOR_EACH_OPTIMIZER
+            kinds = () if optimizer in self._with_masters else FOR_EACH_OPTIMIZER
             self._followed[optimizer] = _Followed([kind(self._loop) for kind in kinds])
         return self._followed[optimizer]
 
     def _each(self, action: Callable[[Check, Optimizer], None]) -> None:
-        optimizers = self.found_optimizers()
+        optimizers = self._all_optimizers.living()
         for optimizer in optimizers if len(optimizers) <= MAX_OPTIMIZERS else ():
             for check in self._follow(optimizer).checks:
                 action(check, optimizer)
@@ -143,23 +172,14 @@ class LoopChecks:
         parameters = details.get("parameters", [])[:MAX_PARAMETERS_STORED]
         mistake = Mistake(check=check, advice=advice, parameters=parameters)
         finding = Finding("training_loop", message, mistake, is_fault=is_fault, frames=frames)
-        for state in self._due():
+        for state in self._states:
             if state.rule and check in state.rule.checks:
                 self._rules.report(state, finding)
 
     def _store_batches(self, details: dict[str, object]) -> None:
-        if any(state.rule and "same_batch" in state.rule.checks for state in self._due()):
+        if any(state.rule and "same_batch" in state.rule.checks for state in self._states):
             message = "checksums of the first batches"
             self._recorder.event("batches", message, details=details)
-
-    def _add_param_group(
-        self, add: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
-        result = add(optimizer, *args, **kwargs)
-        if not torch.compiler.is_compiling():
-            with self._guard:
-                self._loop.made_at[optimizer] = next(self._time), user_frames()
-        return result
 
     def _child_added(self, _parent: nn.Module, _name: str, child: nn.Module | None) -> None:
         if not torch.compiler.is_compiling() and child is not None:
@@ -167,9 +187,9 @@ class LoopChecks:
 
     def _weight_added(self, module: nn.Module, _name: str, _weight: object) -> None:
         if not torch.compiler.is_compiling():
-            self._loop.made_in_calls += self.is_in_model()
+            self._loop.made_in_calls += self._is_in_model()
             self._changed(module)
 
     def _changed(self, module: nn.Module) -> None:
         if self._loop.made_at and len(self._loop.changed_at) < MAX_CHANGES:
-            self._loop.changed_at[id(module)] = next(self._time)
+            self._loop.changed_at[id(module)] = next(self._all_optimizers.clock)

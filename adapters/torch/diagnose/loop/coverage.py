@@ -1,6 +1,6 @@
 """Whether the optimizers, the model and the gradients are about the same parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -38,7 +38,7 @@ class Unoptimized:
         self._looks: list[dict[str, Peek]] = []
         self._reported: set[str] = set()
 
-    def before_backward(self, roots: list[Tensor]) -> None:
+    def before_backward(self, roots: Sequence[Tensor]) -> None:
         if self._loop.updates < 2 * PATIENCE and self._is_due(self._loop.updates + 1):
             known = self._loop.named_weights()
             self._unregistered = {id(w): w for w in _leaves(roots) if id(w) not in known}
@@ -173,7 +173,7 @@ def _stayed_equal(old: dict[str, Peek], new: dict[str, Peek]) -> bool:
     return bool(equal) and all(equal)
 
 
-def _leaves(roots: list[Tensor]) -> Iterator[Tensor]:
+def _leaves(roots: Sequence[Tensor]) -> Iterator[Tensor]:
     """The parameters in an autograd graph."""
     seen: set[Any] = set()
     waiting: list[Any] = [root.grad_fn for root in roots]

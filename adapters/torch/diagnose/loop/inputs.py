@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -65,9 +64,9 @@ class SameBatch:
         self._batches: dict[int, list[Peek]] = {}
         self._is_data_parallel = False
 
-    def batch_given(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def batch_given(self, module: nn.Module, arguments: object) -> None:
         if (update := self._loop.updates) < PATIENCE and update not in self._batches:
-            inputs = sdk.leaves((args, compat.kwargs_of_running_call()), Tensor)[:MAX_INPUTS]
+            inputs = sdk.leaves(arguments, Tensor)[:MAX_INPUTS]
             self._batches[update] = [self._loop.peek(tensor, True) for _, tensor in inputs]
             self._is_data_parallel |= compat.is_replicated(module)
 

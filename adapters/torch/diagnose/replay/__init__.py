@@ -1,2 +1,2 @@
-"""A rule's `replay`: finds the op that made a NaN or inf. `modules` runs a model's call again, and
-`loss` looks at the code between the model and `backward`."""
+"""The ways to find the op that made a NaN or inf. `graph` reads what autograd has saved, and
+`modules` runs a model's call again, on the CPU in a child process from `forks`."""

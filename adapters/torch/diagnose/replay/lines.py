@@ -1,83 +1,85 @@
-"""Learns which line makes each autograd node between the model and `backward`.
+"""Learns which line and module make each autograd node, from a training's first steps.
 
-Autograd keeps that only in anomaly mode, which is slow and changes the whole process. A torch
-function mode would put our frame into the program's warnings. So Python's own line tracing runs,
-on one thread, and only until it has seen each shape of loss once.
+Autograd records that only in anomaly mode. So the mode is on, without its check for NaN, from a
+model's call until `backward`, and only until each shape of graph has been seen once. A later graph
+with the same sequence of node types gets the same places.
 """
 
-import bisect
-import sys
-import traceback
-from collections.abc import Sequence
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.compiler import is_compiling
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.modules.ops import LIBRARY, user_frames
+from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.modules.ops import user_frames
 
-MAX_EVENTS = 20_000
+MAX_NODES = 50_000
 """In the whole run, which bounds the cost."""
-MAX_EVENTS_AT_ONCE = 4_000
+
+
+class Origin(NamedTuple):
+    frames: Sequence[str] = ()
+    site: str = ""
 
 
 class Lines:
-    is_debug_agents = True
-    """Tells `debug-agent attach`, which traces too, that it may call `stop`."""
-
-    def __init__(self, guard: sdk.Guard) -> None:
+    def __init__(self, guard: sdk.Guard, patches: sdk.Patches, models: Models) -> None:
+        self.is_on = False
         self._guard = guard
-        self._known: dict[tuple[type, ...], list[list[str]]] = {}
-        """By the types of a loss's nodes: the frames of each."""
-        self._is_learning = True
-        self._events_left, self._stop_at = MAX_EVENTS, 0
-        self._marks: list[tuple[int, list[str]]] = []
-        """For each line that has made nodes, the number after its last node, and its frames."""
-        self._frames: list[str] = []
-        self._number = 0
-        self._tracer = self._trace
+        self._models = models
+        self._known: dict[tuple[type, ...], list[Origin]] = {}
+        self._by_number: dict[int, Origin] = {}
+        self._nodes_left = MAX_NODES
+        self._checked_nan = True
+        """The program's own setting for anomaly mode's check."""
+        patches.wrap(*compat.anomaly_stack_reader(), self._node_made)
+        for context in (torch.autograd.detect_anomaly, torch.autograd.set_detect_anomaly):
+            patches.wrap(context, "__init__", self._program_sets_mode)
+        patches.on_undo(self.stop)
 
     def start(self) -> None:
-        """A debugger's or a coverage tool's tracing is left alone."""
-        if self._is_learning and self._events_left > 0 and sys.gettrace() is None:
-            self._number, self._frames = compat.sequence_number(), user_frames()
-            self._stop_at = max(self._events_left - MAX_EVENTS_AT_ONCE, 0)
-            for frame, _ in traceback.walk_stack(sys._getframe()):
-                if frame.f_trace is None and not LIBRARY.holds(frame.f_code.co_filename):
-                    frame.f_trace = self._tracer
-            sys.settrace(self._tracer)
+        if self._nodes_left > 0 and not torch.is_anomaly_enabled():
+            self._checked_nan, self.is_on = torch.is_anomaly_check_nan_enabled(), True
+            torch.set_anomaly_enabled(True, False)
 
     def stop(self) -> None:
-        if sys.gettrace() is self._tracer:
-            sys.settrace(None)
-            self._mark()
-            for frame, _ in traceback.walk_stack(sys._getframe()):
-                if frame.f_trace is self._tracer:
-                    frame.f_trace = None
+        if self.is_on and not torch.is_anomaly_check_nan_enabled():  # else the program has set it
+            torch.set_anomaly_enabled(False, self._checked_nan)
+        self.is_on = False
 
-    def of(self, nodes: Sequence[Any]) -> list[list[str]]:
-        """The frames of each node, given in the order in which they were made; empty if unknown."""
-        self.stop()
-        marks, self._marks, shape = self._marks, [], tuple(map(type, nodes))
-        if shape not in self._known and marks:
-            ends = [end for end, _ in marks]
-            places = (bisect.bisect_right(ends, compat.node_number(node)) for node in nodes)
-            self._known[shape] = [marks[at][1] if at < len(marks) else [] for at in places]
-        self._is_learning = bool(nodes) and (shape not in self._known or bool(marks))
-        return self._known.get(shape) or [[] for _ in nodes]
+    def knows(self, nodes: Sequence[Any]) -> bool:
+        return not nodes or tuple(map(type, nodes)) in self._known
 
-    def _mark(self) -> None:
-        if (number := compat.sequence_number()) != self._number:
-            self._number = number
-            self._marks.append((number, self._frames))
+    def learn(self, *groups: Sequence[Any]) -> None:
+        """Each group has nodes in the order in which they were made."""
+        for nodes in groups:
+            origins = [self._by_number.get(compat.node_number(node), Origin()) for node in nodes]
+            if any(origin.frames for origin in origins):
+                self._known[tuple(map(type, nodes))] = origins
+        self._by_number.clear()
 
-    def _trace(self, frame: FrameType, event: str, _argument: object) -> Any:
-        self._events_left -= 1
-        if self._events_left < self._stop_at:
-            self.stop()
-        if sys.gettrace() is not self._tracer or LIBRARY.holds(frame.f_code.co_filename):
-            return None
+    def of(self, types: Sequence[type], position: int) -> Origin:
+        """The origin of one node of a group. It is empty if no such group has been learnt."""
+        known = self._known.get(tuple(types))
+        return known[position] if known else Origin()
+
+    def _node_made(self, format_stack: Callable[[], list[str]]) -> list[str]:
+        if not self.is_on or is_compiling():
+            return format_stack()
         with self._guard:
-            self._mark()
-            self._frames = user_frames(frame.f_back if event == "return" else frame)
-        return self._tracer
+            self._nodes_left -= 1
+            if self._nodes_left <= 0:
+                self.stop()
+            site = next(filter(None, map(self._models.site_of, compat.running_modules())), None)
+            origin = Origin(user_frames(), site.name if site else "")
+            self._by_number.setdefault(compat.sequence_number() - 1, origin)
+        return []
+
+    def _program_sets_mode(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """The program must not take our setting for its own, and restore it later."""
+        if not is_compiling():
+            self.stop()
+        original(*args, **kwargs)

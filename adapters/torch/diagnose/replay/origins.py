@@ -13,8 +13,8 @@ from torch import Tensor
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.diagnose.model_calls import Call
-from debug_agent.adapters.torch.diagnose.replay.values import describe, is_bad, summary_of
+from debug_agent.adapters.torch.diagnose.calls import Call
+from debug_agent.adapters.torch.diagnose.replay.values import describe, has_nan, is_bad
 from debug_agent.adapters.torch.measure import tensors
 from debug_agent.adapters.torch.modules.ops import user_frames
 
@@ -44,16 +44,21 @@ class Origin(NamedTuple):
 
 
 class Origins(compat.TorchDispatchMode):
-    def __init__(self, entry: FrameType) -> None:
+    def __init__(self, entry: FrameType, is_forked: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
-        self._entry = entry
+        self._entry, self._is_forked = entry, is_forked
         self._order = 0
         self._origins: sdk.WeakKeys[Any, Origin] = sdk.WeakKeys()
         """By storage, which views share."""
         self._own: sdk.WeakKeys[Any, None] = sdk.WeakKeys()
         self._places: dict[int | None, Place] = {}
         """By the number of the autograd node that the op made."""
+
+    @property
+    def has_origins(self) -> bool:
+        """Whether any op has had a bad result so far."""
+        return self._order > 0
 
     def allow_writes(self, tensor: Tensor) -> Tensor:
         if tensors.can_copy(tensor):
@@ -62,8 +67,8 @@ class Origins(compat.TorchDispatchMode):
 
     def first(self, results: Sequence[Tensor]) -> Origin | None:
         """The origin of the bad values in `results`. A NaN's comes before an inf's."""
-        found = ((summary_of(x), self._origins.get(x.untyped_storage())) for x in results)
-        bad = [(not summary.nan, origin) for summary, origin in found if is_bad(summary) and origin]
+        found = ((x, self._origins.get(x.untyped_storage())) for x in results)
+        bad = [(not has_nan(x), origin) for x, origin in found if origin and is_bad(x)]
         return min(bad, key=lambda pair: (pair[0], pair[1].order))[1] if bad else None
 
     def __torch_dispatch__(
@@ -77,11 +82,12 @@ class Origins(compat.TorchDispatchMode):
         if name.startswith(_COLLECTIVES):
             raise Refused("the model runs a collective")
         given = _tensors((args, kwargs))
-        if any(x.untyped_storage() not in self._own for x in _written(func, args, kwargs)):
+        if not all(map(self._may_write, written := _written(func, args, kwargs))):
             raise Refused(f"its {name} writes to a tensor that was not copied")
         place, phase = self._place(name)
-        before = [(summary_of(x), x) for x in given]
-        operands = describe(given) if _written(func, args, kwargs) else ""  # it is about to change
+        # An op that writes in place destroys its operands, so those are read first.
+        before = _bad_ones(given) if written else None
+        operands = describe(given) if written else ""
         result = func(*args, **kwargs)
         storages = {id(x.untyped_storage()) for x in given}
         for tensor in _tensors(result):
@@ -90,22 +96,26 @@ class Origins(compat.TorchDispatchMode):
                 self.allow_writes(tensor)
             if func.is_view or name.startswith(_UNINITIALISED):
                 continue
-            if is_bad(found := summary_of(tensor)):
+            if is_bad(tensor):
                 self._order += 1
                 own = Origin(self._order, place, phase, operands or describe(given))
                 has_constant = any(type(x) is float and not math.isfinite(x) for x in args)
-                origin = self._blame(own._replace(is_constant=has_constant), found.nan, before)
+                own = own._replace(is_constant=has_constant)
+                bad = _bad_ones(given) if before is None else before
+                origin = self._blame(own, has_nan(tensor), bad)
                 self._origins[tensor.untyped_storage()] = origin
         return result
 
-    def _blame(self, own: Origin, nan: int, operands: list[tuple[Any, Tensor]]) -> Origin:
+    def _may_write(self, tensor: Tensor) -> bool:
+        """A forked child has its own copy of all memory but that which is shared."""
+        storage = tensor.untyped_storage()
+        return storage in self._own or (self._is_forked and not storage.is_shared())
+
+    def _blame(self, own: Origin, nan: bool, operands: list[tuple[bool, Tensor]]) -> Origin:
         inherited = []
-        for summary, tensor in operands:
-            if is_bad(summary):
-                outside = own._replace(was_given=True, is_constant=not summary.nan)
-                inherited.append(
-                    (summary.nan, self._origins.get(tensor.untyped_storage(), outside))
-                )
+        for had_nan, tensor in operands:
+            outside = own._replace(was_given=True, is_constant=not had_nan)
+            inherited.append((had_nan, self._origins.get(tensor.untyped_storage(), outside)))
         inherited.sort(key=lambda pair: (not pair[0], pair[1].is_constant, pair[1].order))
         if not inherited:
             return own
@@ -127,6 +137,11 @@ class Origins(compat.TorchDispatchMode):
         forward = self._places.get(compat.running_node_number(), here)
         # The backward of a custom Function has lines of its own.
         return (here._replace(calls=forward.calls) if frames else forward), "backward"
+
+
+def _bad_ones(operands: list[Tensor]) -> list[tuple[bool, Tensor]]:
+    """The operands that are not finite, each with whether it holds NaN."""
+    return [(has_nan(x), x) for x in operands if is_bad(x)]
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -1,24 +1,57 @@
-"""Looks at the values of host tensors, for the replay's answer."""
+"""Looks at the values of tensors in a bad step. On a device, each function waits for the result."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.measure import tensors
 from debug_agent.protos.summary import Summary
 
 MAX_OPERANDS = 3
 
 
+class Seen(NamedTuple):
+    """What a row needs to know of a tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    summary: bytes
+    site: str = ""
+    path: str = ""
+
+    @property
+    def has_nan(self) -> bool:
+        return bool(Summary.unpack(self.summary).nan)
+
+
+def seen_in(tensor: Tensor) -> Seen:
+    """The summary is empty if the tensor cannot be read."""
+    packed = Summary(0).pack()
+    if _is_readable(tensor):
+        with compat.unobserved():
+            packed = tensors.summarize_host(tensor.cpu(), checksum=False)
+    return Seen(tensors.DTYPE_NAMES[tensor.dtype], tensors.shape_of(tensor), packed)
+
+
 def summary_of(tensor: Tensor) -> Summary:
-    """An empty summary if the tensor cannot be read."""
-    if tensor.is_cpu and tensor.dtype in tensors.KERNEL_CODES and tensors.can_copy(tensor):
-        return Summary.unpack(tensors.summarize_host(tensor, checksum=False))
-    return Summary(0)
+    return Summary.unpack(seen_in(tensor).summary)
 
 
-def is_bad(summary: Summary) -> bool:
-    return bool(summary.nan or summary.inf)
+def is_bad(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() and _is_readable(tensor)):
+        return False
+    if tensor.is_cpu or tensor.itemsize == 1:
+        summary = summary_of(tensor)
+        return bool(summary.nan or summary.inf)
+    with compat.unobserved():
+        return not torch.isfinite(tensor).all().item()
+
+
+def has_nan(tensor: Tensor) -> bool:
+    return is_bad(tensor) and seen_in(tensor).has_nan
 
 
 def describe(operands: Iterable[Tensor]) -> str:
@@ -32,3 +65,7 @@ def describe(operands: Iterable[Tensor]) -> str:
         layout = f"{tensors.DTYPE_NAMES[tensor.dtype]}{list(tensor.shape)}"
         described.append(", ".join([layout, *facts]))
     return "; ".join(described)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    return tensor.dtype in tensors.KERNEL_CODES and tensors.can_copy(tensor) and not tensor.is_xla

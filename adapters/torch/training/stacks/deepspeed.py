@@ -49,7 +49,7 @@ def _clip(stack: Stack, clip: Callable[..., Any], owner: Any, *args: Any, **kwar
             given = dict(zip(map(id, owner.fp32_groups_flat_partition), gradients, strict=True))
         elif masters := getattr(owner, "fp32_partitioned_groups_flat", None):  # ZeRO 3
             given = {id(masters[args[0]]): masters[args[0]].grad}
-        stack.unclipped.before_clipping(_loss_scale(owner), given)
+        stack.unclipped.library_clips(_loss_scale(owner), given)
     return clip(owner, *args, **kwargs)
 
 

@@ -43,7 +43,7 @@ def _update(stack: Stack, step: Callable[..., Any], outer: Any, *args: Any, **kw
 
 def _clip(stack: Stack, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with stack.runtime.guard:
-        stack.unclipped.before_clipping()
+        stack.unclipped.library_clips()
     return clip(*args, **kwargs)
 
 

@@ -1,0 +1,226 @@
+"""Keeps each outermost call's batch until its loss is judged, for a replay or a dump.
+
+A call is owned by its autograd graph until a backward pass takes it over. So a call that never
+gets a loss keeps nothing alive for longer than the program keeps its output.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from debug_agent.adapters import sdk
+from debug_agent.adapters.torch import compat
+from debug_agent.adapters.torch.diagnose.generators import Generators, States
+from debug_agent.adapters.torch.measure import tensors
+from debug_agent.adapters.torch.measurer import Measurer, Piece
+from debug_agent.adapters.torch.modules.models import Member
+from debug_agent.adapters.torch.native._visits import Visits
+from debug_agent.adapters.torch.training.events import Subscriber
+
+MAX_CALLS = 8
+TOO_LARGE = "the model's inputs and their gradients pass hold_bytes; raise it"
+NOT_PLAIN = "the model's inputs are not plain, dense tensors"
+
+
+class Dropped(Exception):
+    """Something that a call refers to only weakly is gone. The text says what."""
+
+
+class _Weak(weakref.ref[object]):
+    """Stands for an argument of unknown size, such as a cache."""
+
+
+@dataclass(eq=False)
+class Call:
+    """All that it takes to make a module's call again."""
+
+    module: weakref.ref[nn.Module]
+    arguments: dict[Any, Any]
+    """By position or keyword."""
+    generators: States = ()
+    site: sdk.Site | None = None
+    refusal: str = ""
+    """Why the call cannot be made again."""
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    """The gradients of its outputs, by path, once the backward pass has reached them."""
+    leases: list[sdk.Lease] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.inputs: list[tuple[str, Tensor]] = sdk.leaves(self.arguments, Tensor)
+        self.versions = [compat.version_of(tensor) for _, tensor in self.inputs]
+        self.has_grad = torch.is_grad_enabled()
+        self.autocast = compat.autocast_dtypes()
+
+    @property
+    def is_intact(self) -> bool:
+        return self.versions == [compat.version_of(tensor) for _, tensor in self.inputs]
+
+    def called(self) -> nn.Module:
+        if (module := self.module()) is None:
+            raise Dropped("the program has deleted the model")
+        return module
+
+    def given(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and the keyword arguments."""
+        items = sdk.map_leaves(_strong, self.arguments).items()
+        return (
+            tuple(value for key, value in items if isinstance(key, int)),
+            {key: value for key, value in items if isinstance(key, str)},
+        )
+
+
+class _Owner:
+    """Referred to by the hooks on a call's outputs."""
+
+    def __init__(self, call: Call) -> None:
+        self.owned: Call | None = call
+        self.call = weakref.ref(call)
+
+
+class Calls(Subscriber):
+    def __init__(
+        self, runtime: sdk.Runtime, measurer: Measurer, visits: Visits, generators: Generators
+    ) -> None:
+        self.replay_bytes = self._dump_bytes = 0
+        """The `hold_bytes` of the rules that may replay, or dump the batch, in this step."""
+        self.running: Call | None = None
+        self._sites, self._steps, self._recorder = runtime.sites, runtime.steps, runtime.recorder
+        self._measurer = measurer
+        self._visits = visits
+        self._generators = generators
+        self._owners: deque[weakref.ref[_Owner]] = deque(maxlen=MAX_CALLS)
+
+    def step_began(self) -> None:
+        step, self.replay_bytes, self._dump_bytes = self._steps.number, 0, 0
+        for state in self._sites.due:
+            if (rule := state.rule) and "replay" in rule.then and state.may_fire(step):
+                self.replay_bytes = max(self.replay_bytes, rule.hold_bytes)
+            if rule and "dump" in rule.then and rule.watched_note and state.may_fire(step):
+                self._dump_bytes = max(self._dump_bytes, rule.hold_bytes)
+
+    def batch_given(
+        self, member: Member, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        # A stock loss module is left to `replay.graph`, which needs no copy of the logits.
+        is_stock = not member.model.counts_steps and type(module).__module__.startswith("torch.")
+        if (self.replay_bytes or self._dump_bytes) and not is_stock:
+            arguments = dict(enumerate(args)) | kwargs
+            call = self.running = Call(weakref.ref(module), arguments, site=member.hooks.site)
+            if self.replay_bytes:
+                call.generators = self._generators.before_call(call.inputs)
+
+    def finish(self, output: object) -> None:
+        """Hands the running call over to the autograd graph of its output, if that has one."""
+        call, self.running = self.running, None
+        if call is None:
+            return
+        self._generators.after_call()
+        if not call.has_grad:
+            return
+        outputs = [(p, x) for p, x in sdk.leaves(output, Tensor) if x.grad_fn is not None]
+        # If the model computes its own loss, the gradient of the logits need not be kept.
+        outputs = [(path, x) for path, x in outputs if path == "loss"] or outputs
+        if not outputs or outputs[0][1].is_xla:
+            return
+        self._keep_arguments(call)
+        self._owners.append(weakref.ref(owner := _Owner(call)))
+        for path, tensor in outputs:
+            if type(tensor) is Tensor:
+                self._visits.on_gradient(tensor, partial(self._keep_gradient, owner, path))
+
+    def take(self) -> list[Call]:
+        """The calls since the last backward pass, which the caller now keeps alive."""
+        calls = []
+        while self._owners:
+            if (owner := self._owners.popleft()()) is not None and owner.owned is not None:
+                calls.append(owner.owned)
+                owner.owned = None
+        batch = self._recorder.readings.batch
+        if self._dump_bytes and len(batch) < MAX_CALLS:
+            batch.append(partial(self._for_dump, calls, self._recorder.stamp().columns))
+        return calls
+
+    def _keep_arguments(self, call: Call) -> None:
+        kept: dict[int, Tensor] = {}
+
+        def keep(value: object) -> object:
+            if isinstance(value, Tensor):
+                return kept[id(value)]
+            return _Weak(value) if type(value).__weakrefoffset__ else value
+
+        inputs = [tensor for _, tensor in call.inputs]
+        if not all(type(x) is Tensor and tensors.can_copy(x) for x in inputs):
+            call.refusal = NOT_PLAIN
+        elif not call.is_intact:
+            call.refusal = "the model changes its input in place"
+        elif self._lease(call, sum(map(_kept_bytes, inputs))):
+            kept = {id(tensor): _kept(tensor) for tensor in inputs}
+            call.inputs = [(path, kept[id(tensor)]) for path, tensor in call.inputs]
+            call.versions = [compat.version_of(tensor) for _, tensor in call.inputs]
+            call.arguments = sdk.map_leaves(keep, call.arguments)
+            return
+        call.arguments, call.inputs, call.versions = {}, [], []
+
+    def _keep_gradient(self, owner: _Owner, path: str, gradient: Tensor) -> None:
+        call = owner.call()
+        if call is None or not tensors.can_copy(gradient):
+            return
+        if lease := sdk.lease_to_hold(gradient.untyped_storage().nbytes(), self.replay_bytes):
+            call.leases.append(lease)
+            call.gradients[path] = gradient
+
+    def _lease(self, call: Call, size: int) -> bool:
+        if lease := sdk.lease_to_hold(size, max(self.replay_bytes, self._dump_bytes)):
+            call.leases.append(lease)
+        else:
+            call.refusal = TOO_LARGE
+        return lease is not None
+
+    def _for_dump(
+        self, calls: list[Call], columns: tuple[sdk.StepRef, int, int]
+    ) -> Iterator[tuple[sdk.TensorKey, sdk.Held]]:
+        for call in calls:
+            for path, tensor in call.inputs:
+                if call.site is not None and not tensor.requires_grad:  # else it is an activation
+                    layout = self._measurer.describe(Piece(tensor))
+                    key = sdk.TensorKey(call.site.name, "input", path, "forward", *layout)
+                    yield key, sdk.Held(columns, partial(self._read, call, tensor))
+
+    def _read(self, call: Call, tensor: Tensor) -> NDArray[Any] | None:
+        """Runs on the reader's thread, once a rule has fired."""
+        array = self._measurer.hold(Piece(tensor))()
+        return array if call.is_intact else None
+
+
+def _must_copy(tensor: Tensor) -> bool:
+    """A small view would keep its whole base alive, and a tensor that has been written to in place
+    may be refilled with the next batch."""
+    return compat.version_of(tensor) > 0 or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
+
+
+def _kept_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if _must_copy(tensor) else tensor.untyped_storage().nbytes()
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """The tensor, an alias of it without its autograd graph, or a copy."""
+    if not ((must_copy := _must_copy(tensor)) or tensor.requires_grad):
+        return tensor
+    with compat.unobserved():
+        kept = tensor.clone() if must_copy else tensor.detach()
+        return kept.requires_grad_() if tensor.requires_grad else kept
+
+
+def _strong(value: object) -> object:
+    if not isinstance(value, _Weak):
+        return value
+    if (found := value()) is None:
+        raise Dropped("the program has dropped one of the model's arguments, such as a cache")
+    return found

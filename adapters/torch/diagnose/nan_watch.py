@@ -1,0 +1,35 @@
+"""Puts together the sentinel, the post-mortem, and what they need kept of each step."""
+
+from debug_agent.adapters import sdk
+from debug_agent.adapters.torch.diagnose.calls import Calls
+from debug_agent.adapters.torch.diagnose.finite import FiniteChecks
+from debug_agent.adapters.torch.diagnose.generators import Generators
+from debug_agent.adapters.torch.diagnose.landmarks import Blocks, SmallParameters
+from debug_agent.adapters.torch.diagnose.postmortem import PostMortem
+from debug_agent.adapters.torch.diagnose.replay.graph import LossCode
+from debug_agent.adapters.torch.diagnose.replay.lines import Lines
+from debug_agent.adapters.torch.diagnose.sentinel import Sentinel
+from debug_agent.adapters.torch.measurer import Measurer
+from debug_agent.adapters.torch.modules.models import Models
+from debug_agent.adapters.torch.native._visits import Visits
+from debug_agent.adapters.torch.training.operands import Operands
+
+
+class NanWatch:
+    def __init__(
+        self,
+        runtime: sdk.Runtime,
+        models: Models,
+        measurer: Measurer,
+        visits: Visits,
+        operands: Operands,
+    ) -> None:
+        guard, patches, audits = runtime.guard, runtime.frameworks.patches, runtime.sites.audits
+        calls = Calls(runtime, measurer, visits, Generators(audits))
+        loss_code = LossCode(guard, calls, operands, Lines(guard, patches, models))
+        small, blocks = SmallParameters(models, audits), Blocks(guard, models)
+        patches.on_undo(blocks.close)
+        self.postmortem = PostMortem(runtime, models, measurer, calls, loss_code)
+        checks = FiniteChecks(runtime, measurer)
+        sentinel = Sentinel(runtime, checks, calls, small, blocks, loss_code, self.postmortem)
+        self.subscribers = calls, loss_code, small, self.postmortem, sentinel

@@ -1,0 +1,110 @@
+"""The one stream of training events, to which everything that follows a training subscribes.
+
+    batch -> model call -> loss -> backward -> clip -> update -> (load)
+
+Each moment is hooked once: model calls in `outermost`, updates in `optimizers`, GradScaler in
+`scalers`, and the rest in `backward`. Nothing here imports a subscriber.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from debug_agent.adapters.sdk import Guard
+from debug_agent.adapters.torch.modules.models import Member
+
+
+class Backward(NamedTuple):
+    """A backward pass that is about to run."""
+
+    roots: Sequence[Tensor]
+    loss: Tensor | None
+    """The root, if that is one scalar. Under GradScaler, its value before it was scaled."""
+
+
+class Subscriber:
+    """Override the events that you need. They come on the program's threads, inside the guard."""
+
+    def training_began(self, model: nn.Module) -> None:
+        """A model with parameters runs for the first time, as in each fold or trial of a sweep.
+        A new optimizer on the same model, or a resume, continues that model's training."""
+
+    def step_began(self) -> None: ...
+
+    def model_called(self, member: Member, module: nn.Module) -> None:
+        """For each outermost call that we see, also in a compiled graph that has taps."""
+
+    def batch_given(
+        self, member: Member, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Follows `model_called` for a call from Python. `module` may be a wrapper such as DDP."""
+
+    def model_returned(self, member: Member, output: object) -> None:
+        """Ends the call of `batch_given`. `output` is None if the model has raised."""
+
+    def calls_passed(self, estimate: int) -> None:
+        """About this many calls without gradients have gone unseen; see `rest`."""
+
+    def loss_scaled(self, loss: object, scaled: object, scale: Tensor | None) -> None:
+        """GradScaler has multiplied a loss."""
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def after_backward(self) -> None: ...
+
+    def gradients_unscaled(self, optimizer: Optimizer) -> None: ...
+
+    def before_clipping(self, gradients: Sequence[Tensor]) -> None:
+        """`torch.nn.utils` is about to clip these gradients."""
+
+    def gradients_final(self, optimizer: Optimizer) -> None:
+        """The gradients are as the optimizer uses them. With a closure, that is after its step."""
+
+    def library_update_began(self) -> None:
+        """A library such as DeepSpeed begins its own update, which may clip, and may be skipped."""
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """Once for each update, even if a library splits it into several calls of `step`."""
+
+    def before_optimizer(self, optimizer: Optimizer) -> None:
+        """For each call of `step`."""
+
+    def after_optimizer(self, optimizer: Optimizer) -> None: ...
+
+    def after_update(self, optimizer: Optimizer) -> None: ...
+
+    def update_skipped(self, optimizer: Optimizer | None) -> None:
+        """A loss scaler has left the update out. `optimizer` is None if a library did so."""
+
+    def state_loaded(self, owner: nn.Module | Optimizer) -> None:
+        """`load_state_dict` has returned."""
+
+    def step_ended(self) -> None: ...
+
+
+class TrainingEvents(Subscriber):
+    """Calling an event here calls it on all subscribers, in the order in which they subscribed."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        names = (name for name in vars(Subscriber) if not name.startswith("_"))
+        self._handlers: dict[str, list[Callable[..., None]]] = {name: [] for name in names}
+        for name, handlers in self._handlers.items():
+            setattr(self, name, partial(self._publish, handlers))
+
+    def subscribe(self, *subscribers: Subscriber) -> None:
+        for subscriber in subscribers:
+            for name, handlers in self._handlers.items():
+                if getattr(type(subscriber), name) is not getattr(Subscriber, name):
+                    handlers.append(getattr(subscriber, name))
+
+    def _publish(self, handlers: list[Callable[..., None]], *arguments: object) -> None:
+        for handler in handlers:
+            try:
+                handler(*arguments)
+            except Exception as error:
+                if not self._guard.absorbs(error):
+                    raise
