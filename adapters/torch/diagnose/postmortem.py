@@ -37,6 +37,8 @@ NOT_DESTROYED = (
 )
 GIVEN = "the model was given the bad value, and did not make it"
 
+ReadGraph = Callable[[], Replay | None]
+
 
 @dataclass
 class _Case:
@@ -47,6 +49,8 @@ class _Case:
     calls: list[Call] = field(default_factory=list)
     in_graph: Replay | None = None
     """What the autograd graph has shown."""
+    read_graph: ReadGraph | None = None
+    """Reads what was kept of the graph, if the loss came after the backward pass."""
     is_closed: bool = False
 
 
@@ -78,10 +82,16 @@ class PostMortem(Subscriber):
             self._update_frames = user_frames()
 
     def forward_is_bad(
-        self, readings: sdk.StepReadings, states: sdk.Probes, calls: list[Call]
+        self,
+        readings: sdk.StepReadings,
+        states: sdk.Probes,
+        calls: list[Call],
+        read_graph: ReadGraph | None = None,
     ) -> None:
         if not (case := _case_of(readings)).states:
-            case.states, case.calls = states, [] if case.is_closed else calls
+            case.states, case.in_graph = states, None
+            if not (case.is_closed or readings.ended):
+                case.calls, case.read_graph = calls, read_graph
 
     def gradient_is_bad(self, readings: sdk.StepReadings, calls: list[Call]) -> bool:
         """Returns whether that is news, which it is not after a bad forward pass."""
@@ -96,7 +106,7 @@ class PostMortem(Subscriber):
     def read_graph(self, loss: Tensor) -> None:
         case = _case_of(self._recorder.readings)
         if self._calls.replay_bytes and not (case.is_closed or case.in_graph):
-            case.in_graph = self._loss_code.first_fault(loss)
+            case.in_graph, case.read_graph = self._loss_code.first_fault(loss), None
 
     def examine(self, calls: Sequence[Call], only_nan: bool = False) -> None:
         """Explains the step now if that is possible. Otherwise it keeps `calls` for `conclude`."""
@@ -104,8 +114,7 @@ class PostMortem(Subscriber):
         if case.is_closed or not (case.states or self._suspect(only_nan)):
             return
         case.calls = case.calls or list(calls)
-        in_graph = case.in_graph and case.in_graph.op
-        if in_graph or all(map(self._is_on_host, case.calls)):
+        if _is_sure(case.in_graph) or all(map(self._is_on_host, case.calls)):
             self.conclude()
 
     def conclude(self, optimizer: Optimizer | None = None) -> None:
@@ -113,11 +122,11 @@ class PostMortem(Subscriber):
         readings = self._recorder.readings
         if not (readings.alarmed or readings.for_replay) or (case := _case_of(readings)).is_closed:
             return
-        calls, case.calls = case.calls, []
+        calls, read_graph, case.calls, case.read_graph = case.calls, case.read_graph, [], None
         suspect = self._suspect()
         if not (case.states or suspect) or self._steps.script or compat.in_backward():
             return
-        case.is_closed = True
+        case.is_closed, case.in_graph = True, read_graph() if read_graph else case.in_graph
         states = case.states or ((suspect.state,) if suspect else ())
         phase = "forward" if case.states or (suspect and suspect.seen.phase == "forward") else ""
         if phase and not suspect:
@@ -183,18 +192,19 @@ class PostMortem(Subscriber):
             if suspect.seen.tensor == "input" and suspect.inputs_finite is False:
                 return Replay("not run", GIVEN), None
             is_earlier = suspect.seen.phase == "forward"
-        if in_graph and in_graph.op and in_graph.part == "loss" and not is_earlier:
+        if in_graph and _is_sure(in_graph) and in_graph.part == "loss" and not is_earlier:
             return in_graph, None
         if all(map(self._is_on_host, calls)):
             found = self._replay(calls, phase, forks.in_child)
-        elif in_graph and in_graph.op:
+        elif in_graph and _is_sure(in_graph):
             return in_graph, None
         elif optimizer is not None and _would_destroy_weights(optimizer):
             found = self._replay(calls, phase, None)
         else:
             found = Replay("not run", NOT_DESTROYED), None
         replay = found[0]
-        if in_graph and replay.outcome != "repeats" and not replay.was_compiled:
+        blames_compiler = replay.was_compiled and not (in_graph and in_graph.part == "loss")
+        if in_graph and replay.outcome != "repeats" and not blames_compiler:
             return in_graph._replace(reason="" if in_graph.op else replay.reason), None
         return found
 
@@ -258,6 +268,11 @@ def _case_of(readings: sdk.StepReadings) -> _Case:
     if not isinstance(case := readings.for_replay, _Case):
         case = readings.for_replay = _Case()
     return case
+
+
+def _is_sure(in_graph: Replay | None) -> bool:
+    """A forward op that has kept no operand may only have passed a NaN on."""
+    return bool(in_graph and in_graph.op and (in_graph.operands or in_graph.phase == "backward"))
 
 
 def _request(states: sdk.Probes, site: sdk.Site, kind: str) -> sdk.TensorRequest | None:

@@ -24,7 +24,7 @@ from debug_agent.adapters.torch.diagnose.landmarks import (
     SmallParameters,
     maxima_of,
 )
-from debug_agent.adapters.torch.diagnose.postmortem import PostMortem
+from debug_agent.adapters.torch.diagnose.postmortem import PostMortem, ReadGraph
 from debug_agent.adapters.torch.diagnose.replay.graph import LossCode
 from debug_agent.adapters.torch.diagnose.replay.values import has_nan
 from debug_agent.adapters.torch.modules.models import Member
@@ -109,8 +109,10 @@ class Sentinel(Subscriber):
         self._taken = calls = self._calls.take()
         if not self._states or backward.loss is None:
             return
-        self._loss_is_bad = False
-        self._checks.check([backward.loss], partial(self._found_bad_loss, calls), is_loss=True)
+        self._loss_is_bad, loss = False, backward.loss
+        is_late = self._calls.replay_bytes and not (self._checks.is_immediate(loss) or loss.is_xla)
+        found = partial(self._found_bad_loss, calls, self._loss_code.keep() if is_late else None)
+        self._checks.check([loss], found, is_loss=True)
         if self._loss_is_bad:  # known before the backward pass frees what the graph has saved
             self._postmortem.read_graph(backward.roots[0])
             self._postmortem.examine(calls)
@@ -200,9 +202,11 @@ class Sentinel(Subscriber):
         places = [Place(site, path) for path, _ in outputs]
         self._record(states, places, "output", "forward", bad, stamp)
 
-    def _found_bad_loss(self, calls: list[Call], _bad: object, stamp: sdk.Stamp) -> None:
+    def _found_bad_loss(
+        self, calls: list[Call], read_graph: ReadGraph | None, _bad: object, stamp: sdk.Stamp
+    ) -> None:
         self._loss_is_bad = True
-        self._postmortem.forward_is_bad(stamp.readings, self._states, calls)
+        self._postmortem.forward_is_bad(stamp.readings, self._states, calls, read_graph)
 
     def _found_bad_node(
         self, results: list[tuple[Any, Tensor]], bad: dict[int, Tensor], stamp: sdk.Stamp

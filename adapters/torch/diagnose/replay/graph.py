@@ -27,6 +27,8 @@ from debug_agent.diagnosis.nonfinite.replay import Replay
 MAX_NODES, MAX_LOSS_NODES = 100_000, 256
 MAX_CALLS = 32
 MAX_WATCHED = 16
+MAX_KEPT_BYTES = 8 << 20
+"""For one node. Keeping the logits through the backward pass would raise the peak of memory."""
 MAX_LESSONS = 16
 """In how many backward passes lines are learnt, since some graphs never repeat."""
 
@@ -35,6 +37,14 @@ _KEEP_GRADIENTS_FINITE = re.compile(
     "|Rsub|Sum|Mean|View|UnsafeView|Reshape|Select|Slice|Squeeze|Unsqueeze|T|Transpose|Permute"
     r"|Expand|Clone|Cat|Stack|MseLoss|Mul|Maximum|Minimum)(2D)?Backward\d*"
 )
+
+
+class _Kept(dict[Any, dict[str, Any] | None]):
+    """What each node has saved, with the room that this takes in `hold_bytes`."""
+
+    def __init__(self, saved: dict[Any, dict[str, Any] | None]) -> None:
+        super().__init__(saved)
+        self.leases: list[object] = []
 
 
 class LossCode(Subscriber):
@@ -109,22 +119,45 @@ class LossCode(Subscriber):
         results, self._results = self._results, []
         return results
 
-    def first_fault(self, loss: Tensor) -> Replay | None:
-        """The first op whose bad result reaches the loss. A mask's or a dropped one's does not."""
-        groups = {"loss": self._nodes, "model": self._model_nodes(loss)}
+    def first_fault(self, result: Tensor) -> Replay | None:
+        """Reads the whole graph, before a backward pass frees what it has saved."""
+        groups = {"loss": self._nodes, "model": self._model_nodes(result)}
+        return self._first_fault(result.grad_fn, groups, self._operands.of)
+
+    def keep(self) -> Callable[[], Replay | None]:
+        """`first_fault` for a loss whose value comes after its backward pass. It covers the code
+        outside the models, whose operands it keeps alive as far as they are small."""
+        kept = _Kept({node: self._operands.of(node) for node in self._nodes})
+        for node, saved in kept.items():
+            held = [x for x in (saved or {}).values() if isinstance(x, Tensor)]
+            size = sum(x.untyped_storage().nbytes() for x in held if tensors.can_copy(x))
+            lease = size <= MAX_KEPT_BYTES and sdk.lease_to_hold(size, self._calls.replay_bytes)
+            kept[node] = saved if lease else None
+            kept.leases.append(lease)
+        return partial(
+            self._first_fault, next(reversed(kept), None), {"loss": list(kept)}, kept.get
+        )
+
+    def _first_fault(
+        self,
+        last: Any,
+        groups: dict[str, list[Any]],
+        saved_by: Callable[[Any], dict[str, Any] | None],
+    ) -> Replay | None:
+        """The first op whose bad result reaches `last`. A mask's or a dropped one's does not."""
         places = {node: (part, at) for part, own in groups.items() for at, node in enumerate(own)}
         origins: dict[Any, tuple[int, Any, Verdict]] = {}
         with compat.unobserved():
             for node in sorted(places, key=compat.node_number):
-                verdict = judge_node(node, self._operands.of(node))
+                verdict = judge_node(node, saved_by(node))
                 inherited = [origins[x] for x, _ in node.next_functions if x in origins]
                 if inherited and not verdict.is_finite:
                     origins[node] = min(inherited, key=lambda origin: origin[0])
                 elif verdict.is_bad:
                     origins[node] = compat.node_number(node), node, verdict
-        if loss.grad_fn not in origins:
+        if last not in origins:
             return None
-        _, node, verdict = origins[loss.grad_fn]
+        _, node, verdict = origins[last]
         part, at = places[node]
         frames, site = self._lines.of(list(map(type, groups[part])), at)
         if verdict.was_inherited or (verdict.was_given and part == "model"):

@@ -15,6 +15,8 @@ from debug_agent.adapters.torch.measure import tensors
 
 _HARMLESS = re.compile(r"aten\.(b?mm|addmm|mean|.*_loss|nll_loss2d|binary_cross_entropy.*|kl_div)")
 """Beside pointwise ops, those that may run again: they draw no random number, and write nothing."""
+_ONLY_PASS_IT_ON = re.compile(r"aten\.(log_softmax|softmax|sigmoid|tanh|relu)")
+"""These keep only their result, which is finite whenever their operand is."""
 
 
 class Verdict(NamedTuple):
@@ -56,7 +58,8 @@ def judge_node(node: Any, saved: dict[str, Any] | None) -> Verdict:
     if not is_computed and (passes_inf_on or not made_bad):
         return Verdict()
     was_given = bool(bad) and not any(x.requires_grad for x in bad)
-    return Verdict(True, False, describe(operands), was_given, any(is_computed))
+    was_inherited = any(is_computed) or bool(_ONLY_PASS_IT_ON.fullmatch(op_name(type(node))))
+    return Verdict(True, False, describe(operands), was_given, was_inherited)
 
 
 def _run_again(name: str, saved: dict[str, Any]) -> tuple[object, bool]:
