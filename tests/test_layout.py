@@ -32,6 +32,14 @@ def test_imports(folder, forbidden):
     assert [name for name in names if re.match(forbidden, name)] == []
 
 
+def test_a_training_process_loads_no_code_that_reads_the_store(agent):
+    source = "import sys, debug_agent.adapters.sdk; print(*sys.modules)"
+    loaded = agent.python(source).stdout.split()
+    assert "debug_agent.diagnosis.nonfinite.rule" in loaded
+    reading = r"debug_agent\.diagnosis\.(run|.*search)|pydantic|pyarrow|duckdb"
+    assert [name for name in loaded if re.match(reading, name)] == []
+
+
 @pytest.mark.parametrize("inside_the_checkout", [False, True])
 def test_plain_adapters_is_the_same_module(agent, inside_the_checkout):
     source = """
