@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -26,6 +26,8 @@ from debug_agent.diagnosis.run import Run, Watcher
 from debug_agent.diagnosis.sight import State
 
 T = TypeVar("T")
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 
 # Release 0.1.0 stored no state, only a note that began with these words.
 _STATES_OF_NOTES = {
@@ -69,10 +71,12 @@ class RunReader(Run):
         return _record(kind, _parsed(details, dict))
 
     def watchers(self, config: str, rank: int) -> list[Watcher]:
-        found = self.config(config)
+        if (found := self.config(config)) is None:
+            return []
+        sections: list[tuple[str, Probe | Rule]] = [*found.probe.items(), *found.rule.items()]
         return [
             _watcher(name, section)
-            for name, section in ((*found.probe.items(), *found.rule.items()) if found else ())
+            for name, section in sections
             if shows_nan(section)
             and section.enabled
             and section.is_for_run(self.name)
@@ -171,8 +175,11 @@ def _finding(event: Mapping[str, Any]) -> Finding:
         frames=(event["frames"] or "").splitlines(),
         source=text.get("source"),
         rule=event["cause"] or when,
+        attempt=event["attempt"] or 0,
+        rank=event["rank"] or 0,
+        step=event["step"] or 0,
+        seq=event["seq"] or 0,
         time=event["time"],
-        **{key: event[key] or 0 for key in ("attempt", "rank", "step", "seq")},
     )
 
 
@@ -189,14 +196,11 @@ def _counts(row: dict[str, Any]) -> Counts | None:
 def _record(kind: type[T], values: Mapping[str, Any]) -> T | None:
     """A value that is unknown, null or of the wrong type gives way to the field's default."""
     try:
-        return _adapter(kind).validate_python(values)  # type: ignore[no-any-return,arg-type]
+        return cast(T, _adapter(kind).validate_python(values))
     except ValidationError as error:
         wrong = {problem["loc"][0] for problem in error.errors()}
     rest = {key: value for key, value in values.items() if key not in wrong}
     return _record(kind, rest) if len(rest) < len(values) else None
-
-
-_adapter = cache(TypeAdapter)
 
 
 def _parsed(text: str | None, kind: type[T]) -> T:
