@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -28,15 +29,20 @@ SKIPPED = "skipped"
 
 @dataclass(frozen=True, kw_only=True)
 class Sighting(Observation):
-    """One rank's report. Unless it is about a note other than the loss, `search` explains it."""
+    """One rank's report. Unless it is about a note other than a loss, `search` explains it."""
 
     inputs_finite: bool | None = None
     benign: Sequence[tuple[str, str, str]] | None = None
     """The tensors that held inf in earlier, healthy steps, which the store has no rows for."""
 
     @property
+    def is_of_a_loss(self) -> bool:
+        """A program with several losses has the notes "loss", "loss.1" and so on."""
+        return re.fullmatch(rf"{faults.LOSS}(\.\d+)?", self.note or "") is not None
+
+    @property
     def stands_alone(self) -> bool:
-        return self.note not in (None, faults.LOSS)
+        return self.note is not None and not self.is_of_a_loss
 
     def cause(self, found: Finding) -> str:
         where = f"at step {found.step} on rank {found.rank}"

@@ -85,7 +85,9 @@ class _Rank:
 
     @property
     def has_bad_loss(self) -> bool:
-        return not math.isfinite(self.notes.get(origin.LOSS, 0))
+        sighting = self.firing and self.firing.evidence
+        has_fired = isinstance(sighting, Sighting) and sighting.is_of_a_loss
+        return has_fired or not math.isfinite(self.notes.get(origin.LOSS, 0))
 
     @property
     def has_op(self) -> bool:
@@ -117,19 +119,21 @@ def find(run: Run) -> Iterator[Finding]:
     firings = [found for found, sighting in seen if found.is_fault and not sighting.stands_alone]
     steps = {*run.rows(CANDIDATES.format(scope=run.scope)), *((f.attempt, f.step) for f in firings)}
     for attempt, step in sorted(steps):
-        ranks = _judge_ranks(run, attempt, step, benign)
+        ranks: defaultdict[int, _Rank] = defaultdict(_Rank)
         for firing in reversed(firings):
             if (firing.attempt, firing.step) == (attempt, step):
                 ranks[firing.rank].firing = firing
+        _judge(run, attempt, step, ranks, benign)
         if bad := {n: r for n, r in sorted(ranks.items()) if r.fault or r.has_bad_loss or r.firing}:
             yield _first(run, attempt, step, bad)
             return
 
 
-def _judge_ranks(run: Run, attempt: int, step: int, benign: set[origin.Key]) -> dict[int, _Rank]:
-    """Finds each rank's first fault in the step's rows. If no rank has one, the step's forward
-    infinities were harmless, and are added to `benign`."""
-    ranks: defaultdict[int, _Rank] = defaultdict(_Rank)
+def _judge(
+    run: Run, attempt: int, step: int, ranks: defaultdict[int, _Rank], benign: set[origin.Key]
+) -> None:
+    """Gives each rank its notes, and the first fault in its rows. If no rank has one, the step's
+    forward infinities were harmless, and are added to `benign`."""
     notes = run.rows(NOTES.format(scope=run.scope), attempt, step, origin.LOSS, origin.GRAD_SCALE)
     for number, key, value in notes:
         ranks[number].notes[key] = value
@@ -151,7 +155,6 @@ def _judge_ranks(run: Run, attempt: int, step: int, benign: set[origin.Key]) -> 
             rank.fault = origin.first_fault(forward, rank.notes, benign, points)
     if not any(rank.fault for rank in ranks.values()):
         benign |= infinite
-    return ranks
 
 
 def _budgeted(watchers: list[Watcher], step: int) -> Watcher | None:
@@ -231,11 +234,11 @@ def _from_rows(
 
 def _without_rows(run: Run, found: Finding, rank: _Rank, has_rule: bool) -> Finding:
     doubt = Doubt(Unsure.NO_TENSOR if has_rule or rank.firing else Unsure.NO_RULE)
-    if (firing := rank.firing) and not rank.has_bad_loss:
+    loss = rank.notes.get(origin.LOSS, 0)
+    if (firing := rank.firing) and math.isfinite(loss):
         found = replace(found, kind=firing.kind, message=firing.message, site=firing.site)
         found = replace(found, phase=firing.phase or "forward", source=run.source_of(firing.site))
         return replace(found, doubts=(doubt,), frames=firing.frames, seq=firing.seq)
-    loss = rank.notes[origin.LOSS]
     kind = "nan" if math.isnan(loss) else "inf"
     return replace(found, kind=kind, message=f"the noted loss is {loss}", doubts=(doubt,))
 

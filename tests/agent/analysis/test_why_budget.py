@@ -111,6 +111,15 @@ def test_a_firing_that_left_no_rows_is_still_a_fault(run):
     ]
 
 
+def test_a_programs_second_loss_is_explained_like_its_first(run):
+    details = json.dumps({"when": "nonfinite", "kind": "nan", "note": "loss.1"})
+    run.start().loss(1.0).gradients(math.nan, math.nan)
+    run.rows("events", event("rule", "nan", "the note loss.1 is nan", details=details))
+    assert run.text().startswith("The loss became NaN")
+    found = run.replay(DIVISION).why()
+    assert (found.fault["op"], found.fault["sure"], found.later_faults) == ("aten.div", True, [])
+
+
 def test_a_replay_that_could_not_run_may_name_the_block(run):
     narrowed = Replay("not run", "the weights are sharded", phase="forward", site="blocks.1")
     found = run.start().loss(math.nan).gradients(math.nan, math.nan).replay(narrowed).why()
