@@ -13,6 +13,7 @@ from debug_agent.adapters.sdk import (
     Adapter,
     Later,
     Placement,
+    Probes,
     Runtime,
     Site,
     Suspect,
@@ -62,6 +63,9 @@ class TorchAdapter(Adapter):
         sites, recorder = runtime.sites, runtime.recorder
         compat.check()
         on_undo = runtime.frameworks.patches.on_undo
+        self._ready: Probes = ()
+        self._may_read = True
+        """Whether any site may be read in this step, so that there is state to clear at its end."""
         self.events = events = TrainingEvents(guard)
         self.measurer = measurer = Measurer(runtime)
         self._fallbacks = Fallbacks(guard, runtime.tensors, measurer)
@@ -82,7 +86,7 @@ class TorchAdapter(Adapter):
         together = measurer.rings.together
         self._parameters = Parameters(runtime, models, ties, visits, together, optimizers.living)
         measurer.causes_of = partial(causes, visits, self._parameters.weights_of)
-        unclipped = Unclipped(runtime, self._parameters, models, ties)
+        self._unclipped = unclipped = Unclipped(runtime, self._parameters, models, ties)
         self._outermost = outermost = Outermost(runtime, models, events)
         on_undo(outermost.close)
         operands = Operands(runtime.frameworks.patches)
@@ -99,7 +103,7 @@ class TorchAdapter(Adapter):
             ),
             *(Losses(runtime.notes, recorder, measurer, operands), unclipped),
             *(*nan_watch.subscribers, self._parameters),
-            LoopChecks(runtime, models, optimizers, peeks, outermost.is_running),
+            LoopChecks(runtime, models, optimizers, peeks, outermost.is_running, events),
             outermost.rest,
         )
         self.compiled = CompileSupport(runtime, models, visits, ranges, self._outermost)
@@ -165,22 +169,34 @@ class TorchAdapter(Adapter):
         self._models.scopes_track_ops = False
         self._models.fit_hooks()
         self.compiled.rebind()
+        sites = self.runtime.sites
+        wanted = (s for s in sites.live if not s.probe.budget or s in sites.reading)
+        self._may_read = any(state.probe.tensors for state in wanted)
+        if not self._may_read:
+            self._parameters.remove_hooks()
+        for subscriber in (self._parameters, self._unclipped):
+            self.events.pause(subscriber, not self._may_read)
 
     def begin_step(self) -> None:
         self._models.refresh()
+        if self._ready is not (ready := self.runtime.rules.ready):
+            self._ready = ready
+            self.events.rules_changed(ready)
         self.events.step_began()
 
     def tick(self) -> None:
         self._outermost.rest.tick()
 
     def end_step(self) -> None:
-        self.measurer.in_flight.give_up()
-        self._attention.end_step()
-        self._ops.end_step()
-        self._ranges.end_step()
+        if self._may_read:
+            self.measurer.in_flight.give_up()
+            self._attention.end_step()
+            self._ops.end_step()
+            self._ranges.end_step()
         self.events.step_ended()
         self._visits.end_step()
-        self._fallbacks.end_step()
+        if self._may_read:
+            self._fallbacks.end_step()
         self.compiled.end_step()
         self.measurer.send()
 

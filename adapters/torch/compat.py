@@ -1,9 +1,10 @@
 """Every private PyTorch API that we use. tests/adapters/torch/test_compat.py pins each."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
-from types import CodeType, FrameType, SimpleNamespace
+from operator import attrgetter, getitem
+from types import CodeType, FrameType, NoneType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -40,6 +41,7 @@ _tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 LEAF_NUMBER = 2**64 - 1
 """The `node_number` of every node that accumulates into a leaf."""
+_PARAMETERS = attrgetter("_parameters")
 _CALL = nn.Module._call_impl.__code__
 
 DYNAMO = "torch._dynamo"
@@ -374,6 +376,15 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters, by name. TorchScript does not keep them in a dictionary."""
     own: Any = module._parameters
     return own if isinstance(own, dict) else dict(own.items())
+
+
+def look_up_parameters(modules: Iterable[Any], names: Iterable[str]) -> list[Tensor] | None:
+    """One parameter of each module. None if a module is None, or no longer has the parameter."""
+    try:
+        found = list(map(getitem, map(_PARAMETERS, modules), names))
+    except (AttributeError, KeyError):
+        return None
+    return None if NoneType in map(type, found) else found
 
 
 def buffers_of(module: nn.Module) -> dict[str, Any]:

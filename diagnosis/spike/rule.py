@@ -76,7 +76,8 @@ class Kind(Condition):
     def after_note(self, step: int, key: str, values: Sequence[float]) -> Finding | None:
         if not all(map(math.isfinite, values)):
             return None
-        series = self._series.setdefault(key, Series(self.rule.factor, self.rule.window))
+        if (series := self._series.get(key)) is None:
+            series = self._series[key] = Series(self.rule.factor, self.rule.window)
         if (spike := series.add(value := max(values))) is None:
             return None
         if not self._is_new(step, key, spike.is_serious):

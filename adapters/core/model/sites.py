@@ -172,6 +172,8 @@ class Sites:
 
     def take_unlisted(self) -> list[Site]:
         """The sites that have no row in the store yet, one for each name."""
+        if not self._unlisted:
+            return []
         with self._lock:
             sites, self._unlisted = self._unlisted, []
         return sites
@@ -217,6 +219,11 @@ class Sites:
         if changed or due != self.due:
             self._set_gates(live, due)
         return changed
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether nothing has happened since `select` that could change the gates."""
+        return self._selected_for is not None and not self.in_lockstep
 
     def reconsider(self) -> None:
         """Says that a probe or rule may have gone off or on, for a reason outside the plan."""

@@ -44,12 +44,17 @@ class RuleEngine:
     ) -> None:
         """`collectives` returns this process's latest ones, which are stored with a stall."""
         self.states: tuple[RuleState, ...] = ()
+        self.ready: tuple[RuleState, ...] = ()
+        """The rules that are due in this step and may fire. It is replaced only when it changes."""
         self.responses = responses
+        self._ready_under: object = None
+        """The value of `Sites.due` for which `ready` holds; None while a rule cools down."""
         self.training_thread = 0
         """The thread that began the last step; 0 before the first."""
         self.calls_in_step = 0
         """Of models and compiled functions: the progress that a rule with a budget sees."""
         self._on_notes: tuple[RuleState, ...] = ()
+        self._on_ticks: tuple[RuleState, ...] = ()
         self._collectives = collectives
         self._on_tick = on_tick
         self._guard = guard
@@ -67,6 +72,7 @@ class RuleEngine:
         known = {state.rule: state for state in self.states}
         self.states = tuple(known.get(rule) or RuleState(rule) for rule in plan.rules)
         self._on_notes = tuple(state for state in self.states if state.rule.watched_note)
+        self._on_ticks = tuple(state for state in self.states if state.rule.when == "stall")
         if self.states and not self._ticking:
             self._ticking = True
             threading.Thread(target=self._tick, name="debug-agent rules", daemon=True).start()
@@ -95,8 +101,13 @@ class RuleEngine:
     def begin_step(self) -> None:
         self.training_thread = threading.get_ident()
         self._steps_begun, self.calls_in_step = self._steps_begun + 1, 0
-        for state in self.states:
+        for state in self._on_ticks:
             state.fired_before_step = state.fired
+        if self._ready_under is not self._sites.due:
+            step, due = self._recorder.readings.ref.step, self._due()
+            ready = tuple(state for state in due if state.may_fire(step))
+            self.ready = self.ready if ready == self.ready else ready
+            self._ready_under = self._sites.due if len(ready) == len(due) else None
 
     def judge_step(self) -> None:
         """Ends the step, and judges it now if it is complete, so a firing acts before the next."""
@@ -230,6 +241,7 @@ class RuleEngine:
                 self.responses.store(state, finding, self._recorder.stamp(readings))
         elif state.may_fire(step):
             state.firings, state.fired_at = state.firings + 1, step
+            self._ready_under = None
             self._sites.reconsider()  # it may have reached its limit
             self.responses.respond(state, step, finding, steps, readings)
 
@@ -238,7 +250,9 @@ class RuleEngine:
             with self._guard:
                 self.settle()
                 # Start-up, before the first step, may take as long as it likes.
-                for state in self._due() if self._steps_begun else ():
+                for state in self._on_ticks if self._steps_begun else ():
+                    if state not in self._sites.due:
+                        continue
                     step = self._recorder.readings.ref.step
                     finding = state.condition.on_tick(self._progress(state))
                     if finding and state.may_fire(step):

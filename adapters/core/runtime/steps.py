@@ -235,7 +235,12 @@ class Steps:
                 self._frameworks.each(lambda adapter: adapter.rebind())
 
     def _open_step(self, overdue: bool = False) -> None:
-        self.prepare(overdue)
+        if (
+            overdue
+            or self._schedule.waiting
+            or not (self.has_ended_a_step and self._sites.is_settled)
+        ):
+            self.prepare(overdue)
         self.in_step = True
         self._announce_plan()
         self._rules.begin_step()

@@ -53,10 +53,18 @@ class Call:
     leases: list[sdk.Lease] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.inputs: list[tuple[str, Tensor]] = sdk.leaves(self.arguments, Tensor)
-        self.versions = [compat.version_of(tensor) for _, tensor in self.inputs]
         self.has_grad = torch.is_grad_enabled()
         self.autocast = compat.autocast_dtypes()
+        self.list_inputs()
+
+    def list_inputs(self) -> None:
+        self.inputs: list[tuple[str, Tensor]] = sdk.leaves(self.arguments, Tensor)
+        self.versions = [compat.version_of(tensor) for _, tensor in self.inputs]
+
+    def refuse(self, reason: str) -> None:
+        """Lets go of the arguments."""
+        self.refusal, self.arguments = reason, {}
+        self.list_inputs()
 
     @property
     def is_intact(self) -> bool:
@@ -91,19 +99,17 @@ class Calls(Subscriber):
         self.replay_bytes = self._dump_bytes = 0
         """The `hold_bytes` of the rules that may replay, or dump the batch, in this step."""
         self.running: Call | None = None
-        self._sites, self._steps, self._recorder = runtime.sites, runtime.steps, runtime.recorder
+        self._recorder = runtime.recorder
         self._measurer = measurer
         self._visits = visits
         self._generators = generators
         self._owners: deque[weakref.ref[_Owner]] = deque(maxlen=MAX_CALLS)
 
-    def step_began(self) -> None:
-        step, self.replay_bytes, self._dump_bytes = self._steps.number, 0, 0
-        for state in self._sites.due:
-            if (rule := state.rule) and "replay" in rule.then and state.may_fire(step):
-                self.replay_bytes = max(self.replay_bytes, rule.hold_bytes)
-            if rule and "dump" in rule.then and rule.watched_note and state.may_fire(step):
-                self._dump_bytes = max(self._dump_bytes, rule.hold_bytes)
+    def rules_changed(self, ready: sdk.Probes) -> None:
+        rules = [state.rule for state in ready if state.rule]
+        dumping = [rule for rule in rules if "dump" in rule.then and rule.watched_note]
+        self.replay_bytes = max((r.hold_bytes for r in rules if "replay" in r.then), default=0)
+        self._dump_bytes = max((rule.hold_bytes for rule in dumping), default=0)
 
     def batch_given(
         self, member: Member, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -125,8 +131,8 @@ class Calls(Subscriber):
         if not call.has_grad:
             return
         outputs = [(p, x) for p, x in sdk.leaves(output, Tensor) if x.grad_fn is not None]
-        # If the model computes its own loss, the gradient of the logits need not be kept.
-        outputs = [(path, x) for path, x in outputs if path == "loss"] or outputs
+        if len(outputs) > 1:  # of a model with its own loss, the logits' gradient is not needed
+            outputs = [(path, x) for path, x in outputs if path == "loss"] or outputs
         if not outputs or outputs[0][1].is_xla:
             return
         self._keep_arguments(call)
@@ -148,25 +154,27 @@ class Calls(Subscriber):
         return calls
 
     def _keep_arguments(self, call: Call) -> None:
-        kept: dict[int, Tensor] = {}
-
-        def keep(value: object) -> object:
-            if isinstance(value, Tensor):
-                return kept[id(value)]
-            return _Weak(value) if type(value).__weakrefoffset__ else value
-
-        inputs = [tensor for _, tensor in call.inputs]
-        if not all(type(x) is Tensor and tensors.can_copy(x) for x in inputs):
-            call.refusal = NOT_PLAIN
-        elif not call.is_intact:
-            call.refusal = "the model changes its input in place"
-        elif self._lease(call, sum(map(_kept_bytes, inputs))):
-            kept = {id(tensor): _kept(tensor) for tensor in inputs}
-            call.inputs = [(path, kept[id(tensor)]) for path, tensor in call.inputs]
-            call.versions = [compat.version_of(tensor) for _, tensor in call.inputs]
-            call.arguments = sdk.map_leaves(keep, call.arguments)
-            return
-        call.arguments, call.inputs, call.versions = {}, [], []
+        """Makes the call hold no more than it has leased room for."""
+        size, replaced = 0, {}
+        for (_, tensor), version in zip(call.inputs, call.versions, strict=True):
+            if type(tensor) is not Tensor or not tensors.can_copy(tensor):
+                return call.refuse(NOT_PLAIN)
+            if compat.version_of(tensor) != version:
+                return call.refuse("the model changes its input in place")
+            # A small view would keep its whole base alive, and a tensor that has been written to
+            # in place may be refilled with the next batch. Both are copied.
+            whole = tensor.untyped_storage().nbytes()
+            is_copied = version > 0 or whole > 2 * tensor.nbytes
+            size += tensor.nbytes if is_copied else whole
+            if is_copied or tensor.requires_grad:
+                replaced[id(tensor)] = is_copied
+        if not (lease := sdk.lease_to_hold(size, max(self.replay_bytes, self._dump_bytes))):
+            return call.refuse(TOO_LARGE)
+        call.leases.append(lease)
+        if replaced or {*map(type, call.arguments.values())} != {Tensor}:
+            call.arguments = sdk.map_leaves(partial(_kept, replaced), call.arguments)
+            call.list_inputs()
+        return None
 
     def _keep_gradient(self, owner: _Owner, path: str, gradient: Tensor) -> None:
         call = owner.call()
@@ -175,13 +183,6 @@ class Calls(Subscriber):
         if lease := sdk.lease_to_hold(gradient.untyped_storage().nbytes(), self.replay_bytes):
             call.leases.append(lease)
             call.gradients[path] = gradient
-
-    def _lease(self, call: Call, size: int) -> bool:
-        if lease := sdk.lease_to_hold(size, max(self.replay_bytes, self._dump_bytes)):
-            call.leases.append(lease)
-        else:
-            call.refusal = TOO_LARGE
-        return lease is not None
 
     def _for_dump(
         self, calls: list[Call], columns: tuple[sdk.StepRef, int, int]
@@ -199,23 +200,15 @@ class Calls(Subscriber):
         return array if call.is_intact else None
 
 
-def _must_copy(tensor: Tensor) -> bool:
-    """A small view would keep its whole base alive, and a tensor that has been written to in place
-    may be refilled with the next batch."""
-    return compat.version_of(tensor) > 0 or tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
-
-
-def _kept_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes if _must_copy(tensor) else tensor.untyped_storage().nbytes()
-
-
-def _kept(tensor: Tensor) -> Tensor:
-    """The tensor, an alias of it without its autograd graph, or a copy."""
-    if not ((must_copy := _must_copy(tensor)) or tensor.requires_grad):
-        return tensor
+def _kept(replaced: dict[int, bool], value: object) -> object:
+    """`replaced` says by a tensor's id whether to copy it, or only to drop its autograd graph."""
+    if not isinstance(value, Tensor):
+        return _Weak(value) if type(value).__weakrefoffset__ else value
+    if id(value) not in replaced:
+        return value
     with compat.unobserved():
-        kept = tensor.clone() if must_copy else tensor.detach()
-        return kept.requires_grad_() if tensor.requires_grad else kept
+        kept = value.clone() if replaced[id(value)] else value.detach()
+        return kept.requires_grad_() if value.requires_grad else kept
 
 
 def _strong(value: object) -> object:

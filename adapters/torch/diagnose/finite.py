@@ -51,17 +51,19 @@ class FiniteChecks:
         self._measurer = measurer
         self.reads_at_once = False
         """Whether the last check was of tensors on the host."""
-        self._pending: list[tuple[_Copy, OnBad, sdk.Stamp, bool]] = []
+        self.pending: list[tuple[_Copy, OnBad, sdk.Stamp, bool]] = []
 
     def is_immediate(self, tensor: Tensor) -> bool:
         return tensor.is_cpu and self._measurer.reads_host
 
     def check(self, values: Sequence[Tensor | None], on_bad: OnBad, is_loss: bool = False) -> None:
         """Calls `on_bad` now for values on the host, and else from `settle` or `hand_over`."""
-        first = next((value for value in values if value is not None), None)
-        if first is None:
+        for first in values:
+            if first is not None:
+                break
+        else:
             return
-        self.reads_at_once = self.is_immediate(first)
+        self.reads_at_once = first.is_cpu and self._measurer.reads_host
         if self.reads_at_once:
             if bad := self._measurer.native.nonfinite(values):
                 found = {at: value for at in bad if (value := values[at]) is not None}
@@ -79,13 +81,13 @@ class FiniteChecks:
             was_idle = is_loss and streams.is_idle()
             with compat.unobserved():
                 copy = _Copy(group, streams)
-            self._pending.append((copy, on_bad, stamp, is_loss))
+            self.pending.append((copy, on_bad, stamp, is_loss))
             if was_idle:  # the device has nothing else to do, so waiting for the copy costs nothing
                 self.settle(wait_for_losses=True)
 
     def settle(self, wait_for_losses: bool = False) -> None:
         """Concludes the checks whose copies have arrived, in order."""
-        pending = self._pending
+        pending = self.pending
         if wait_for_losses:
             for copy in [copy for copy, _, _, is_loss in pending if is_loss]:
                 copy.streams.synchronize(copy.event)
@@ -97,8 +99,8 @@ class FiniteChecks:
     def hand_over(self) -> None:
         """Leaves the rest to the reader's thread. The rules wait for it before they judge."""
         self.settle()
-        while self._pending:
-            copy, on_bad, stamp, _ = self._pending.pop(0)
+        while self.pending:
+            copy, on_bad, stamp, _ = self.pending.pop(0)
 
             def arrived(bad: dict[int, Tensor], on_bad: OnBad = on_bad, at: Any = stamp) -> None:
                 if bad:

@@ -5,6 +5,7 @@ parameters stand for the rest, and the first bad one in backward order tells the
 """
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter, call
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,8 @@ MAX_VECTOR = 1 << 14
 """The size of the largest bias or norm's weight that counts as small."""
 MAX_MATRIX, MAX_MATRICES = 1 << 12, 8
 """The same for other shapes. Few are taken, since on a device each costs an op."""
-_PLAIN = (Tensor, nn.Parameter, type(None))
+_PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
+_GRAD, _IS_LEAF = attrgetter("grad"), attrgetter("is_leaf")
 
 
 class Place(NamedTuple):
@@ -43,9 +45,10 @@ class SmallParameters(Subscriber):
         self.places: list[Place] = []
         self._models = models
         self._audits = audits
-        self._chosen: list[_Small] = []
+        self._modules: list[Callable[[], nn.Module | None]] = []
+        self._names: list[str] = []
         self._columns: list[int] = []
-        self._key: tuple[int, int] | None = None
+        self._key: tuple[int, ...] | None = None
 
     def step_ended(self) -> None:
         if self._audits.is_on:  # a parameter may have been unfrozen, which nothing announces
@@ -53,23 +56,27 @@ class SmallParameters(Subscriber):
 
     def gradients(self) -> list[Tensor | None]:
         weights = self._look_up()
-        return self._cut([w.grad if w is not None and w.is_leaf else None for w in weights])
+        # The `grad` of a weight that is no leaf, as under `functional_call`, would warn.
+        return self._cut(list(map(_GRAD, weights))) if all(map(_IS_LEAF, weights)) else []
 
     def weights(self) -> list[Tensor | None]:
-        return self._cut(self._look_up())
+        return self._cut(list(self._look_up()))
 
-    def _look_up(self) -> list[Tensor | None]:
-        if (key := (self._models.naming, self._models.parameter_changes)) != self._key:
+    def _look_up(self) -> list[Tensor]:
+        """It loops in native code, through `map`."""
+        models = self._models
+        if (key := (models.naming, models.parameter_changes, len(models.members))) != self._key:
             self._key, found = key, list(self._choose())[::-1]
-            self._chosen, self.places = [small for small, _ in found], [at for _, at in found]
+            self._modules, self._names = [s.module for s, _ in found], [s.name for s, _ in found]
+            self.places = [place for _, place in found]
             self._columns = [n for n, (small, at) in enumerate(found) if at.path != small.name]
-        return [
-            None if (module := reference()) is None else compat.parameters_of(module).get(name)
-            for reference, name in self._chosen
-        ]
+        weights = compat.look_up_parameters(map(call, self._modules), self._names)
+        if weights is None:  # a module or a parameter is gone
+            self._key, self._columns = None, []
+        return weights or []
 
     def _cut(self, values: list[Tensor | None]) -> list[Tensor | None]:
-        if not all(type(value) in _PLAIN for value in values):
+        if not _PLAIN.issuperset(map(type, values)):
             values = [x if type(x) in _PLAIN else compat.local_tensor(x) for x in values]
         for at in self._columns:
             if (whole := values[at]) is not None:
@@ -115,7 +122,7 @@ class Blocks:
         self._guard = guard
         self._models = models
         self._hooks: sdk.WeakKeys[nn.Module, list[Hook]] = sdk.WeakKeys()
-        self._maxima: list[tuple[Place, Tensor]] = []
+        self.maxima: list[tuple[Place, Tensor]] = []
 
     def watch(self, model: nn.Module) -> None:
         if model not in self._hooks:
@@ -123,7 +130,7 @@ class Blocks:
             self._hooks[model] = [Hook(b, self._left, before=False, always=False) for b in blocks]
 
     def take(self) -> list[tuple[Place, Tensor]]:
-        maxima, self._maxima = self._maxima, []
+        maxima, self.maxima = self.maxima, []
         return maxima
 
     def close(self) -> None:
@@ -137,7 +144,7 @@ class Blocks:
         with self._guard:
             site = self._models.site_of(compat.unwrap(block))
             if site is not None and not compat.in_backward():
-                self._maxima += maxima_of(site, output)[:1]
+                self.maxima += maxima_of(site, output)[:1]
 
 
 def maxima_of(site: sdk.Site, output: object) -> list[tuple[Place, Tensor]]:

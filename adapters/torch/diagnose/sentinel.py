@@ -73,13 +73,8 @@ class Sentinel(Subscriber):
         if isinstance(owner, Optimizer):  # a resume; a model alone may be a target network
             self._sites.audits.ask(self._steps.number)
 
-    def step_began(self) -> None:
-        step = self._steps.number
-        self._states = tuple(
-            state
-            for state in self._sites.due
-            if (rule := state.rule) and rule.has_sentinel and state.may_fire(step)
-        )
+    def rules_changed(self, ready: sdk.Probes) -> None:
+        self._states = tuple(state for state in ready if state.rule and state.rule.has_sentinel)
         self._budgeted = tuple(state for state in self._states if state.probe.budget)
 
     def batch_given(
@@ -92,7 +87,7 @@ class Sentinel(Subscriber):
 
     def model_returned(self, member: Member, output: object) -> None:
         calls = [call] if (call := self._calls.running) else []
-        if self._blocks.is_wanted:
+        if self._blocks.maxima:
             self._check_maxima(self._blocks.take())
         if self._budgeted and member.model.counts_steps and not self._sites.audits.is_on:
             self._check_output(member.hooks.site, output, calls)
@@ -137,7 +132,7 @@ class Sentinel(Subscriber):
             self._stepping = optimizer
             self._before_weights_change(optimizer)
 
-    def after_optimizer(self, optimizer: Optimizer) -> None:
+    def after_optimizer(self, optimizer: Optimizer, has_gradients: bool) -> None:
         self._stepping = None
         is_read = self._sites.audits.is_on or self._postmortem.has_begun
         if self._budgeted and not (is_read or compat.in_backward()):
@@ -150,13 +145,15 @@ class Sentinel(Subscriber):
 
     def step_ended(self) -> None:
         self._stepping, self._taken = None, []
-        self._checks.hand_over()
+        if self._checks.pending:
+            self._checks.hand_over()
         self._postmortem.conclude()
 
     def _before_weights_change(self, optimizer: Optimizer) -> None:
         """The loss was computed before the backward pass was queued, so the device keeps busy
         while we wait for it."""
-        self._checks.settle(wait_for_losses=True)
+        if self._checks.pending:
+            self._checks.settle(wait_for_losses=True)
         self._postmortem.conclude(optimizer)
 
     def _check_output(self, site: sdk.Site, output: object, calls: list[Call]) -> None:

@@ -119,6 +119,8 @@ class DeviceQueue:
 
     def send(self) -> None:
         """Queues one copy for each stream and dtype; the reader thread waits for them."""
+        if not self._waiting:
+            return
         with self._lock:
             waiting, self._waiting = self._waiting, []
         by_stream: defaultdict[tuple[Streams, Any], list[Transfer]] = defaultdict(list)

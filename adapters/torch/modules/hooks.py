@@ -34,6 +34,7 @@ class Hook:
             else module.register_forward_hook(function, always_call=always)
         )
         self._tables = [weakref.ref(t) for t in tables if self._handle.id in t]
+        self._entries = [t[self._handle.id] for t in tables if self._handle.id in t]
         for reference in self._tables:
             attributes = vars(reference())
             if _OURS not in attributes:
@@ -41,6 +42,16 @@ class Hook:
                 attributes["__reduce_ex__"] = partial(_reduce, reference)
                 attributes["values"] = partial(_values, reference)
             attributes[_OURS].add(self._handle.id)
+
+    def switch(self, is_on: bool) -> None:
+        """Takes the hook off, or puts it back last, far more cheaply than by making a new one."""
+        key = self._handle.id
+        for reference, entry in zip(self._tables, self._entries, strict=False):
+            if (table := reference()) is not None:
+                if is_on:
+                    table[key] = entry
+                else:
+                    table.pop(key, None)
 
     def remove(self) -> None:
         self._handle.remove()
@@ -110,8 +121,7 @@ def runs_only_our_hooks(module: nn.Module | None) -> bool:
     """Whether a call of the module runs nothing but its class's `forward` and hooks of ours."""
     if module is None or "forward" in vars(module) or compat.global_hooks:
         return False
-    own = all(len(t) == len(getattr(t, _OURS, ())) for t in compat.hook_tables(module))
-    return own and has_only_ours(compat.global_pre_hooks)
+    return not has_user_hooks(module) and has_only_ours(compat.global_pre_hooks)
 
 
 def has_user_hooks(module: nn.Module) -> bool:

@@ -141,6 +141,8 @@ class Models:
 
     def learn_replicas(self, member: Member, called: nn.Module) -> None:
         """A program that calls the module inside DDP by mistake still means it to be replicated."""
+        if called is member.module() and id(called) not in self._ddp:
+            return
         around = self._ddp.get(id(called), lambda: called)()
         if member.parent or member.model.is_replicated or around is None:
             return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from debug_agent.adapters.sdk import Guard
+from debug_agent.adapters.sdk import Guard, Probes
 from debug_agent.adapters.torch.modules.models import Member
 
 
@@ -31,6 +31,9 @@ class Subscriber:
     def training_began(self, model: nn.Module) -> None:
         """A model with parameters runs for the first time, as in each fold or trial of a sweep.
         A new optimizer on the same model, or a resume, continues that model's training."""
+
+    def rules_changed(self, ready: Probes) -> None:
+        """Before a step in which other rules are due and may fire than in the last."""
 
     def step_began(self) -> None: ...
 
@@ -72,7 +75,8 @@ class Subscriber:
     def before_optimizer(self, optimizer: Optimizer) -> None:
         """For each call of `step`."""
 
-    def after_optimizer(self, optimizer: Optimizer) -> None: ...
+    def after_optimizer(self, optimizer: Optimizer, has_gradients: bool) -> None:
+        """`has_gradients` is False if a CUDA graph has changed them since the update."""
 
     def after_update(self, optimizer: Optimizer) -> None: ...
 
@@ -85,21 +89,39 @@ class Subscriber:
     def step_ended(self) -> None: ...
 
 
+_ALWAYS = ("training_began", "rules_changed", "step_began", "state_loaded")
+
+
 class TrainingEvents(Subscriber):
     """Calling an event here calls it on all subscribers, in the order in which they subscribed."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self._subscribers: list[Subscriber] = []
+        self._paused: set[Subscriber] = set()
         names = (name for name in vars(Subscriber) if not name.startswith("_"))
         self._handlers: dict[str, list[Callable[..., None]]] = {name: [] for name in names}
         for name, handlers in self._handlers.items():
             setattr(self, name, partial(self._publish, handlers))
 
     def subscribe(self, *subscribers: Subscriber) -> None:
-        for subscriber in subscribers:
-            for name, handlers in self._handlers.items():
-                if getattr(type(subscriber), name) is not getattr(Subscriber, name):
-                    handlers.append(getattr(subscriber, name))
+        self._subscribers += subscribers
+        self._list_handlers()
+
+    def pause(self, subscriber: Subscriber, is_paused: bool) -> None:
+        """A subscriber with nothing to do costs a tiny step less if it gets only `_ALWAYS`."""
+        if is_paused != (subscriber in self._paused):
+            self._paused ^= {subscriber}
+            self._list_handlers()
+
+    def _list_handlers(self) -> None:
+        for name, handlers in self._handlers.items():
+            handlers[:] = [
+                getattr(subscriber, name)
+                for subscriber in self._subscribers
+                if getattr(type(subscriber), name) is not getattr(Subscriber, name)
+                and (name in _ALWAYS or subscriber not in self._paused)
+            ]
 
     def _publish(self, handlers: list[Callable[..., None]], *arguments: object) -> None:
         for handler in handlers:

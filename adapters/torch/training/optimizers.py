@@ -144,7 +144,7 @@ class Optimizers(Subscriber):
             explain_missing(self._sites, OVERWRITTEN, "weight_grad")
         else:
             self._events.gradients_final(optimizer)
-        self._events.after_optimizer(optimizer)
+        self._events.after_optimizer(optimizer, optimizer not in self._overwrite_gradients)
 
     def step_ended(self) -> None:
         self._depth.clear()  # of steps that an exception has cut short
@@ -226,7 +226,7 @@ class Optimizers(Subscriber):
                 return
             if _readies_gradients(optimizer, args, kwargs):
                 self._events.gradients_final(optimizer)
-            self._events.after_optimizer(optimizer)
+            self._events.after_optimizer(optimizer, True)
             if self._update is None:
                 self._events.after_update(optimizer)
                 self._steps.signal("optimizer", optimizer)
@@ -235,8 +235,10 @@ class Optimizers(Subscriber):
 def _readies_gradients(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the gradients are only final after the step: a closure runs the backward pass in it,
     and a fused optimizer under GradScaler unscales them in place as it goes."""
-    has_closure = any(map(callable, (*args[1:], kwargs.get("closure"))))
-    return has_closure or vars(optimizer).get("grad_scale") is not None
+    has_closure = (len(args) > 1 or kwargs) and any(
+        map(callable, (*args[1:], kwargs.get("closure")))
+    )
+    return bool(has_closure) or vars(optimizer).get("grad_scale") is not None
 
 
 def _gradient_versions(optimizer: Optimizer) -> list[tuple[int, int]]:

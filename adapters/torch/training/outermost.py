@@ -8,6 +8,8 @@ Between rapid calls without gradients it stays off; see `Rest`.
 import itertools
 import sys
 import threading
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,8 +33,11 @@ class Outermost(Subscriber):
         self._running: dict[int, tuple[int, bool, Member, Hook]] = {}
         """By thread: the id of its outermost module, whether it is that model's first call, the
         module's member, and the hook that tells when the call ends."""
+        self._leaving: dict[int, tuple[Hook, object]] = {}
+        """By a module's id: that hook, which is on only during an outermost call, and the weak
+        reference that deletes the entry."""
         self._finished: list[Hook] = []
-        """The hooks of calls that have ended, which wait for a safe moment to be removed."""
+        """The hooks of calls that have ended, which wait for a safe moment to be switched off."""
         self._has_seen_threads = self._may_be_nested = False
         self._call_order = itertools.count(1)
         self._trains = True
@@ -63,9 +68,9 @@ class Outermost(Subscriber):
 
     def close(self) -> None:
         self._handle.remove()
-        self._finished += [call[3] for call in self._running.values()]
         self._running.clear()
-        self._remove_finished_hooks()
+        while self._leaving:
+            self._leaving.popitem()[1][0].remove()
 
     def _arm(self) -> None:
         if not self._steps.closed:
@@ -115,9 +120,15 @@ class Outermost(Subscriber):
         first = self._announce(member, inner)
         if self._steps.closed or isinstance(module, compat.ScriptModule):  # it takes no hooks
             return
-        self._locate(member)
-        self._remove_finished_hooks()
-        leaving = Hook(module, self._left, before=False)
+        if not member.call_order:
+            self._locate(member)
+        if self._finished:
+            self._switch_off_finished()
+        if id(module) not in self._leaving:
+            gone = weakref.ref(module, partial(self._leaving.pop, id(module)))
+            self._leaving[id(module)] = Hook(module, self._left, before=False), gone
+        leaving = self._leaving[id(module)][0]
+        leaving.switch(True)
         self._running[threading.get_ident()] = id(module), first, member, leaving
         # The first call keeps the hook, to learn the line that calls each module.
         if not self._other_threads_may_run_models() and not first:
@@ -170,13 +181,16 @@ class Outermost(Subscriber):
             self._finished.append(leaving)
             self._arm()
             if sys.exception() is None:  # else PyTorch is iterating over the hooks themselves
-                self._remove_finished_hooks()
+                self._switch_off_finished()
             if not self._steps.script:
                 self._events.model_returned(member, output)
 
-    def _remove_finished_hooks(self) -> None:
+    def _switch_off_finished(self) -> None:
+        """Another thread may be inside the same module."""
         while self._finished:
-            self._finished.pop().remove()
+            hook = self._finished.pop()
+            if not self._running or all(call[3] is not hook for call in self._running.values()):
+                hook.switch(False)
 
     def _locate(self, member: Member | None) -> None:
         if member is not None and not member.call_order:

@@ -50,8 +50,6 @@ class Parameters(Subscriber):
         """Returns the optimizers that are known."""
         self._together = together
         self._sites, self._steps, self._requests = runtime.sites, runtime.steps, runtime.tensors
-        self._has_gradients = False
-        """Whether the running optimizer's gradients can be read."""
         self._models = models
         self._ties = ties
         self._visits = visits
@@ -91,12 +89,9 @@ class Parameters(Subscriber):
 
     def gradients_final(self, optimizer: Optimizer) -> None:
         """Records `weight_grad`: accumulated, averaged over ranks, unscaled and clipped."""
-        self._has_gradients = True
         self._gradients(optimizer, lambda state: not _can_skip_weight_grad(state))
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
-        if not self._sites.kinds:
-            return
         replicas, changing = self.find("weight", _compares_replicas), self.find("update")
         tied = self._ties.now()
         held = tied.held_by(optimizer) if replicas or changing else ()
@@ -114,17 +109,14 @@ class Parameters(Subscriber):
         found = self.find("buffer", _is_nonfinite)
         self.measure([(t, b) for t, b in found if b.is_floating_point()], "buffer", "backward")
 
-    def after_optimizer(self, optimizer: Optimizer) -> None:
+    def after_optimizer(self, optimizer: Optimizer, has_gradients: bool) -> None:
         """Records the optimizer's state, the updates, and the new weights that rules judge."""
-        with_gradients, self._has_gradients = self._has_gradients, False
-        if not self._sites.kinds:
-            return
         tied = self._ties.now()
         if found := self.find("weight", lambda state: _waits_for_update(state, [optimizer])):
             held = tied.held_by(optimizer)
             weights = [(t, tied.master(w)) for t, w in found if id(w) in held]
             self.measure(weights, "weight", "backward")
-            if self._requests.measure_inputs and with_gradients:
+            if self._requests.measure_inputs and has_gradients:
                 self._gradients(optimizer, _can_skip_weight_grad)
         if found := self.find("optimizer_state"):
             held = tied.held_by(optimizer)

@@ -63,12 +63,11 @@ class Rest(Subscriber):
             self._events.calls_passed(round(self._rested_seconds / self._call_seconds))
         self._rested_seconds = 0
         self._rapid_calls += self._call_seconds < RAPID_SECONDS
-        if self._rapid_calls == FIRST_CALLS:
+        if self._rapid_calls == FIRST_CALLS:  # rests begin with the next step, in the next block
             self._rapid_calls += 1
             for block in (torch.no_grad, torch.inference_mode):
                 self._patches.wrap(block, "__enter__", self._enter_block)
                 self._patches.wrap(block, "__exit__", self._exit_block)
-            self.step_began()
         self._wants_a_call = self._call_seconds >= RAPID_SECONDS
         self._begin()
 

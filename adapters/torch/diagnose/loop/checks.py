@@ -18,7 +18,7 @@ from debug_agent.adapters.torch.diagnose.loop.updates import NoUpdate, StateRese
 from debug_agent.adapters.torch.diagnose.peeks import Peeks
 from debug_agent.adapters.torch.modules.models import Member, Models
 from debug_agent.adapters.torch.modules.ops import user_frames
-from debug_agent.adapters.torch.training.events import Backward, Subscriber
+from debug_agent.adapters.torch.training.events import Backward, Subscriber, TrainingEvents
 from debug_agent.adapters.torch.training.optimizers import Optimizers
 from debug_agent.diagnosis.finding import Finding
 from debug_agent.diagnosis.loop.evidence import Mistake
@@ -46,12 +46,15 @@ class LoopChecks(Subscriber):
         optimizers: Optimizers,
         peeks: Peeks,
         is_in_model: Callable[[], bool],
+        events: TrainingEvents,
     ) -> None:
+        self._events = events
         self._is_in_model = is_in_model
         self._all_optimizers = optimizers
         self._with_masters = optimizers.with_masters
         self._states: sdk.Probes = ()
         """The rules that check this step."""
+        self._chosen_under: object = None
         self._steps_in_training = 0
         self._seconds = 0.0
         """How long the checks have taken in the last window."""
@@ -79,16 +82,16 @@ class LoopChecks(Subscriber):
     def step_began(self) -> None:
         window, place = divmod(self._steps_in_training, WINDOW_STEPS)
         self._steps_in_training += 1
+        if place and self._chosen_under is self._sites.due:
+            return
         if not place and self._seconds:
             self._period = self._sites.audits.period(self._seconds / WINDOW_STEPS) or 1
             self._seconds = 0
         fits = window * WINDOW_STEPS < FIRST_STEPS or window % self._period == 0
-        self._states = tuple(
-            state
-            for state in self._sites.due
-            if state.rule and state.rule.checks and not state.is_shadow
-            if fits or not state.probe.budget
-        )
+        self._chosen_under = due = self._sites.due
+        checking = (s for s in due if s.rule and s.rule.checks and not s.is_shadow)
+        self._states = tuple(state for state in checking if fits or not state.probe.budget)
+        self._events.pause(self, not self._states)
 
     def model_called(self, member: Member, module: nn.Module) -> None:
         if self._states and member.model.counts_steps and torch.is_grad_enabled():
