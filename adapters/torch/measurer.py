@@ -131,7 +131,7 @@ class Measurer(sdk.TensorAccess):
         return (
             not self.is_captured(tensor)
             and tensors.can_copy(tensor)
-            and self.rings.for_tensor(tensor) is not None
+            and self._ring(tensor) is not None
         )
 
     def describe(self, piece: Piece) -> sdk.Layout:

@@ -186,6 +186,8 @@ class PostMortem(Subscriber):
         self, case: _Case, calls: list[Call], phase: str, optimizer: Optimizer | None
     ) -> Outcome:
         in_graph, suspect = case.in_graph, self._suspect()
+        if suspect and in_graph and not in_graph.op:
+            in_graph = None  # it shows only where the NaN had got to, and a reading may be earlier
         member = suspect and self._models.member_at(suspect.site)
         is_earlier = False
         if suspect and member and member.model.counts_steps:

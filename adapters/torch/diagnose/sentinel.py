@@ -71,7 +71,7 @@ class Sentinel(Subscriber):
 
     def state_loaded(self, owner: nn.Module | Optimizer) -> None:
         if isinstance(owner, Optimizer):  # a resume; a model alone may be a target network
-            self._sites.audits.ask(self._steps.number)
+            self._steps.audit_now()
 
     def rules_changed(self, ready: sdk.Probes) -> None:
         self._states = tuple(state for state in ready if state.rule and state.rule.has_sentinel)

@@ -8,6 +8,7 @@ Between rapid calls without gradients it stays off; see `Rest`.
 import itertools
 import sys
 import threading
+import time
 import weakref
 from functools import partial
 from typing import Any
@@ -40,6 +41,7 @@ class Outermost(Subscriber):
         """The hooks of calls that have ended, which wait for a safe moment to be switched off."""
         self._has_seen_threads = self._may_be_nested = False
         self._call_order = itertools.count(1)
+        self._called_at = 0.0
         self._trains = True
         """`module.training` at the last model call that had gradients enabled."""
         self._hook = self._called
@@ -136,6 +138,7 @@ class Outermost(Subscriber):
         kwargs = compat.kwargs_of_running_call()
         if not self._steps.script:
             self._events.batch_given(member, module, args, kwargs)
+        self._called_at = time.perf_counter()
         if module is inner and member.hooks.before_hook not in (None, hooked):
             # PyTorch listed this call's pre-hooks before that one was added.
             member.hooks.before(module, args, kwargs)
@@ -175,6 +178,7 @@ class Outermost(Subscriber):
             call = self._running.get(threading.get_ident())
             if call is None or call[0] != id(module):  # the hook is there for another call
                 return
+            seconds = time.perf_counter() - self._called_at
             _, first, member, leaving = self._running.pop(threading.get_ident())
             if first:
                 self._recorder.list_sites()
@@ -184,6 +188,8 @@ class Outermost(Subscriber):
                 self._switch_off_finished()
             if not self._steps.script:
                 self._events.model_returned(member, output)
+                if not torch.is_grad_enabled():
+                    self.rest.call_ended(seconds)
 
     def _switch_off_finished(self) -> None:
         """Another thread may be inside the same module."""

@@ -10,12 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from debug_agent.adapters.sdk import Runtime
-from debug_agent.adapters.torch.modules.models import Member
 from debug_agent.adapters.torch.training.events import Backward, Subscriber, TrainingEvents
 
 FIRST_CALLS = 256
@@ -38,7 +36,7 @@ class Rest(Subscriber):
         self._disarm, self._arm = disarm, arm
         self._rapid_calls = 0
         self._is_allowed = self._wants_a_call = self._has_missed_training = False
-        self._called_at = self._call_seconds = self._rested_seconds = 0.0
+        self._rested_seconds = 0.0
         self._since = 0.0
         """When the rest began; 0 while the hook is on."""
 
@@ -49,26 +47,18 @@ class Rest(Subscriber):
             # Only rules make the thread that calls `tick`.
             self._is_allowed = is_unread and bool(self._rules.states) and not calls_are_steps
 
-    def batch_given(
-        self, member: Member, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        if not torch.is_grad_enabled():
-            self._called_at = time.perf_counter()
-
-    def model_returned(self, member: Member, output: object) -> None:
-        if torch.is_grad_enabled():
-            return
-        self._call_seconds = time.perf_counter() - self._called_at
+    def call_ended(self, seconds: float) -> None:
+        """For a call without gradients. `seconds` leaves out our own work."""
         if self._rested_seconds:
-            self._events.calls_passed(round(self._rested_seconds / self._call_seconds))
+            self._events.calls_passed(round(self._rested_seconds / seconds))
         self._rested_seconds = 0
-        self._rapid_calls += self._call_seconds < RAPID_SECONDS
+        self._rapid_calls += seconds < RAPID_SECONDS
         if self._rapid_calls == FIRST_CALLS:  # rests begin with the next step, in the next block
             self._rapid_calls += 1
             for block in (torch.no_grad, torch.inference_mode):
                 self._patches.wrap(block, "__enter__", self._enter_block)
                 self._patches.wrap(block, "__exit__", self._exit_block)
-        self._wants_a_call = self._call_seconds >= RAPID_SECONDS
+        self._wants_a_call = seconds >= RAPID_SECONDS
         self._begin()
 
     def before_backward(self, backward: Backward) -> None:

@@ -1,5 +1,6 @@
 """Training in eval mode, and on the same batch again and again."""
 
+import weakref
 from collections.abc import Callable
 from itertools import pairwise
 
@@ -19,7 +20,7 @@ class EvalMode:
         self._loop = loop
         self._in_eval: sdk.WeakKeys[Optimizer, int] = sdk.WeakKeys()
         """For how many updates in a row each optimizer's model was in eval mode."""
-        self._calls: dict[int, nn.Module] = {}
+        self._calls: dict[int, weakref.ref[nn.Module]] = {}
         """The outermost modules that were called in eval mode, with gradients on."""
         self._any_in_training = False
 
@@ -27,11 +28,12 @@ class EvalMode:
         if module.training:
             self._any_in_training = True
         elif len(self._calls) < MAX_INPUTS:
-            self._calls[id(module)] = module
+            self._calls[id(module)] = weakref.ref(module)
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Of several optimizers that step in a row, only the first has calls to go by."""
-        calls, self._calls = list(self._calls.values()), {}
+        calls = [module for called in self._calls.values() if (module := called()) is not None]
+        self._calls = {}
         any_in_training, self._any_in_training = self._any_in_training, False
         if not (calls or any_in_training):
             return
