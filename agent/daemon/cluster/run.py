@@ -195,7 +195,9 @@ class RunCoordinator:
         if (rule := self._node.reloader.find_rule(alarm.rule, alarm.config)) is None:
             return
         if "log" in rule.then:
-            log.warning("%s", self._describe(alarm))
+            # A process logs its own firings, and under `run` it shares the terminal with us.
+            level = logging.WARNING if rule.when == "rank_drift" else logging.INFO
+            log.log(level, "%s", self._describe(alarm))
         needs_verdict = alarm.sharded or {"enable", "stop", "webhook"}.intersection(rule.then)
         if needs_verdict or rule.when == "rank_drift":
             self.agreement.raise_alarm(alarm)
