@@ -115,8 +115,7 @@ class TorchAdapter(Adapter):
             self._optimizers,
             self._outermost.is_running,
         )
-        muted = self._postmortem.muted
-        self._stack = Stack(runtime, models, ties, self._optimizers, unclipped, measurer, muted)
+        self._stack = Stack(runtime, models, ties, self._optimizers, unclipped, measurer)
         follow_libraries(self._stack)
 
     def adopt(self, model: object, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch.diagnose.calls import Calls
+from debug_agent.adapters.torch.diagnose.evidence import Evidence
 from debug_agent.adapters.torch.diagnose.finite import FiniteChecks
 from debug_agent.adapters.torch.diagnose.generators import Generators
 from debug_agent.adapters.torch.diagnose.landmarks import Blocks, SmallParameters
@@ -29,7 +30,10 @@ class NanWatch:
         loss_code = LossCode(guard, calls, operands, Lines(guard, patches, models))
         small, blocks = SmallParameters(models, audits), Blocks(guard, models)
         patches.on_undo(blocks.close)
-        self.postmortem = PostMortem(runtime, models, measurer, calls, loss_code)
+        evidence = Evidence(runtime, models, measurer)
+        self.postmortem = PostMortem(runtime, models, measurer, calls, loss_code, evidence)
         checks = FiniteChecks(runtime, measurer)
-        sentinel = Sentinel(runtime, checks, calls, small, blocks, loss_code, self.postmortem)
+        sentinel = Sentinel(
+            runtime, checks, calls, small, blocks, loss_code, self.postmortem, evidence
+        )
         self.subscribers = calls, loss_code, small, self.postmortem, sentinel

@@ -5,25 +5,26 @@ model again in a forked child. On an accelerator it runs the model again in this
 just before an update that would destroy the weights anyway.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.diagnose.calls import Call, Calls
+from debug_agent.adapters.torch.diagnose.evidence import Evidence
 from debug_agent.adapters.torch.diagnose.replay import forks
 from debug_agent.adapters.torch.diagnose.replay.graph import LossCode
 from debug_agent.adapters.torch.diagnose.replay.modules import Outcome, replay_call
-from debug_agent.adapters.torch.diagnose.replay.values import Seen, has_nan, is_bad, seen_in
-from debug_agent.adapters.torch.measurer import Measurer, Piece
+from debug_agent.adapters.torch.diagnose.replay.values import is_bad
+from debug_agent.adapters.torch.measurer import Measurer
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.modules.ops import user_frames
 from debug_agent.adapters.torch.training.events import Subscriber
+from debug_agent.adapters.torch.training.muting import muted
 from debug_agent.diagnosis.nonfinite.replay import Replay
 
 NO_CALL = (
@@ -35,6 +36,7 @@ NOT_DESTROYED = (
     "on an accelerator the model runs again only before an update that would destroy its weights, "
     "and none came; the next steps are audited"
 )
+SHARDED = "the model's weights are sharded"
 GIVEN = "the model was given the bad value, and did not make it"
 
 ReadGraph = Callable[[], Replay | None]
@@ -62,9 +64,11 @@ class PostMortem(Subscriber):
         measurer: Measurer,
         calls: Calls,
         loss_code: LossCode,
+        evidence: Evidence,
     ) -> None:
         self._recorder, self._steps, self._sites = runtime.recorder, runtime.steps, runtime.sites
-        self._rules, self._tensors = runtime.rules, runtime.tensors
+        self._rules = runtime.rules
+        self._evidence = evidence
         self._models = models
         self._measurer = measurer
         self._calls = calls
@@ -129,15 +133,16 @@ class PostMortem(Subscriber):
         case.is_closed, case.in_graph = True, read_graph() if read_graph else case.in_graph
         states = case.states or ((suspect.state,) if suspect else ())
         phase = "forward" if case.states or (suspect and suspect.seen.phase == "forward") else ""
-        if phase and not suspect:
-            self._record_bad_inputs(states, calls)
+        if phase and not suspect and calls:  # a later call's input may be an earlier one's output
+            self._evidence.add_bad_inputs(states, calls[0])
         if self._calls.replay_bytes:
-            found, seen = self._find(case, calls, phase or "backward", optimizer)
-            if seen and not suspect and (site := self._sites.named(seen.site)):
-                self._add(states, site, "output", "forward", seen)
+            found, seen = self._find(case.in_graph, calls, phase or "backward", optimizer)
+            if seen and not suspect:
+                self._evidence.add_output(states, seen)
             self._recorder.replayed(readings, found)
         if phase:
-            self._record_bad_state(states)
+            failing = self._suspect()
+            self._evidence.add_bad_state(states, failing.site if failing else None)
         if readings.alarmed:
             self._steps.audit_now(is_urgent=True)
 
@@ -148,32 +153,6 @@ class PostMortem(Subscriber):
             return Replay("not run", reason, part="update", frames=frames)
         return _case_of(suspect.readings).in_graph or Replay("not run", TOO_LATE)
 
-    def record(
-        self,
-        states: sdk.Probes,
-        site: sdk.Site,
-        kind: str,
-        path: str,
-        phase: str,
-        tensor: Tensor,
-        readings: sdk.StepReadings,
-    ) -> None:
-        """Makes a tensor a reading of those rules that cover its site and kind."""
-        if request := _request(states, site, kind):
-            slot, stamp = site.slots[kind, path, phase], self._recorder.stamp(readings)
-            place = request, site, slot, 0, Piece(tensor)
-            summary = seen_in(tensor).summary
-            self._tensors.record(self._measurer, *place, stamp=stamp, summary=summary)
-
-    def _add(self, states: sdk.Probes, site: sdk.Site, kind: str, phase: str, seen: Seen) -> None:
-        """Like `record`, for a tensor that only the replay has had."""
-        if request := _request(states, site, kind):
-            key = sdk.TensorKey(site.name, kind, seen.path, phase, seen.dtype, seen.shape)
-            slot, stamp = site.slots[kind, seen.path, phase], self._recorder.stamp()
-            self._tensors.add_summary(
-                sdk.Observation(stamp, request, site, slot, key, 0), seen.summary
-            )
-
     def _suspect(self, only_nan: bool = False) -> sdk.Suspect | None:
         """What a rule is about to fire on, unless that is the update, which is over."""
         suspect = self._rules.foresee()
@@ -183,9 +162,9 @@ class PostMortem(Subscriber):
         return None if is_new_state and suspect.seen.phase == "backward" else suspect
 
     def _find(
-        self, case: _Case, calls: list[Call], phase: str, optimizer: Optimizer | None
+        self, in_graph: Replay | None, calls: list[Call], phase: str, optimizer: Optimizer | None
     ) -> Outcome:
-        in_graph, suspect = case.in_graph, self._suspect()
+        suspect = self._suspect()
         if suspect and in_graph and not in_graph.op:
             in_graph = None  # it shows only where the NaN had got to, and a reading may be earlier
         member = suspect and self._models.member_at(suspect.site)
@@ -196,12 +175,17 @@ class PostMortem(Subscriber):
             is_earlier = suspect.seen.phase == "forward"
         if in_graph and _is_sure(in_graph) and in_graph.part == "loss" and not is_earlier:
             return in_graph, None
-        if all(map(self._is_on_host, calls)):
-            found = self._replay(calls, phase, forks.in_child)
+        found: Outcome
+        if any(
+            compat.is_sharded(module) for call in calls if (module := call.module()) is not None
+        ):
+            found = Replay("not run", SHARDED), None
+        elif all(map(self._is_on_host, calls)):
+            found = self._replay(calls, phase, in_child=True)
         elif in_graph and _is_sure(in_graph):
             return in_graph, None
         elif optimizer is not None and _would_destroy_weights(optimizer):
-            found = self._replay(calls, phase, None)
+            found = self._replay(calls, phase, in_child=False)
         else:
             found = Replay("not run", NOT_DESTROYED), None
         replay = found[0]
@@ -210,16 +194,14 @@ class PostMortem(Subscriber):
             return in_graph._replace(reason="" if in_graph.op else replay.reason), None
         return found
 
-    def _replay(
-        self, calls: list[Call], phase: str, in_child: Callable[..., Any] | None
-    ) -> Outcome:
+    def _replay(self, calls: list[Call], phase: str, in_child: bool) -> Outcome:
         found: Outcome = Replay("not run", NO_CALL), None
-        with self.muted():
+        limit, seconds = self._calls.replay_bytes, self._sites.audits.step_seconds
+        with muted(self._steps, self._sites):
             for number, call in enumerate(calls):
-                limit, site_of = self._calls.replay_bytes, self._models.site_of
-                run = partial(replay_call, call, phase, limit, site_of, in_child is not None)
+                run = partial(replay_call, call, phase, limit, self._models.site_of, in_child)
                 try:
-                    result = in_child(run, self._sites.audits.step_seconds) if in_child else run()
+                    result = forks.in_child(run, seconds) if in_child else run()
                 except forks.ChildFailed as error:
                     result = Replay("not run", str(error)), None
                 if result[0].outcome == "repeats":
@@ -234,37 +216,6 @@ class PostMortem(Subscriber):
         some = [*(tensor for _, tensor in call.inputs), *([] if weight is None else [weight])]
         return self._measurer.reads_host and all(tensor.is_cpu for tensor in some)
 
-    def _record_bad_inputs(self, states: sdk.Probes, calls: list[Call]) -> None:
-        """An inf is left out, since it may be a mask. So is the output of another model."""
-        for call in calls[:1]:
-            for path, tensor in call.inputs:
-                if call.site and has_nan(tensor):
-                    readings = self._recorder.readings
-                    self.record(states, call.site, "input", path, "forward", tensor, readings)
-
-    def _record_bad_state(self, states: sdk.Probes) -> None:
-        """Shows whether the failing site, or if that is unknown any site, had a bad weight."""
-        suspect, readings = self._suspect(), self._recorder.readings
-        if suspect is None:
-            modules = [(m.hooks.site, module) for m, module in self._models.living_members()]
-        else:
-            modules = [(suspect.site, self._models.module_at(suspect.site))]
-        for site, module in modules:
-            for kind, path, tensor in _state_of(module, recurse=suspect is not None):
-                if "mask" not in path.lower() and is_bad(tensor):
-                    self.record(states, site, kind, path, "forward", tensor, readings)
-
-    @sdk.contextmanager
-    def muted(self) -> Iterator[None]:
-        """The copy must not become a model, count steps, or have its notes and tensors stored."""
-        restore, discovers = self._sites.stand_in(self._steps.plan, ()), self._sites.discovers
-        try:
-            self._steps.script, self._sites.discovers = _Silence(), False
-            yield
-        finally:
-            self._steps.script, self._sites.discovers = None, discovers
-            restore()
-
 
 def _case_of(readings: sdk.StepReadings) -> _Case:
     if not isinstance(case := readings.for_replay, _Case):
@@ -277,30 +228,8 @@ def _is_sure(in_graph: Replay | None) -> bool:
     return bool(in_graph and in_graph.op and (in_graph.operands or in_graph.phase == "backward"))
 
 
-def _request(states: sdk.Probes, site: sdk.Site, kind: str) -> sdk.TensorRequest | None:
-    covering = [state for state in states if state in site.coverage.probes]
-    is_asked = kind in ("weight", "buffer") or any(kind in s.probe.tensors for s in covering)
-    return sdk.TensorRequest(tuple(covering), kind) if covering and is_asked else None
-
-
-def _state_of(module: nn.Module | None, recurse: bool) -> Iterator[tuple[str, str, Tensor]]:
-    if module is None:
-        return
-    for path, weight in module.named_parameters(recurse=recurse):
-        if not (nn.parameter.is_lazy(weight) or compat.is_partitioned(weight)):
-            yield "weight", compat.plain_path(path), weight
-    if not module.training:  # a module that trains has just written to its own buffers
-        yield from (("buffer", *named) for named in module.named_buffers(recurse=recurse))
-
-
 def _would_destroy_weights(optimizer: Optimizer) -> bool:
     """A fused optimizer under GradScaler is told by `found_inf` to do nothing."""
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     gradients = (w.grad for w in weights if w.is_leaf and w.grad is not None)
     return getattr(optimizer, "found_inf", None) is None and any(map(is_bad, gradients))
-
-
-class _Silence:
-    def model_called(self, model: object, name: str) -> None: ...
-    def signal(self, source: str, owner: object) -> None: ...
-    def after_each_run(self, use: Callable[[Any], None], value: object) -> None: ...

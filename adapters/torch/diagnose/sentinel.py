@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.diagnose.calls import Call, Calls
+from debug_agent.adapters.torch.diagnose.evidence import Evidence
 from debug_agent.adapters.torch.diagnose.finite import FiniteChecks
 from debug_agent.adapters.torch.diagnose.landmarks import (
     Blocks,
@@ -48,6 +49,7 @@ class Sentinel(Subscriber):
         blocks: Blocks,
         loss_code: LossCode,
         postmortem: PostMortem,
+        evidence: Evidence,
     ) -> None:
         self._sites, self._steps, self._recorder = runtime.sites, runtime.steps, runtime.recorder
         self._checks = checks
@@ -56,6 +58,7 @@ class Sentinel(Subscriber):
         self._blocks = blocks
         self._loss_code = loss_code
         self._postmortem = postmortem
+        self._evidence = evidence
         self._states: sdk.Probes = ()
         """The rules that it serves in this step."""
         self._budgeted: sdk.Probes = ()
@@ -127,6 +130,9 @@ class Sentinel(Subscriber):
         if self._recorder.readings.alarmed:
             self._postmortem.examine(calls)
 
+    def backward_failed(self) -> None:
+        self._taken = []
+
     def before_update(self, optimizer: Optimizer) -> None:
         if not compat.in_backward():
             self._stepping = optimizer
@@ -135,7 +141,7 @@ class Sentinel(Subscriber):
     def after_optimizer(self, optimizer: Optimizer, has_gradients: bool) -> None:
         self._stepping = None
         is_read = self._sites.audits.is_on or self._postmortem.has_begun
-        if self._budgeted and not (is_read or compat.in_backward()):
+        if self._budgeted and not (is_read or self._steps.script or compat.in_backward()):
             weights = self._small.weights()
             self._checks.check(weights, partial(self._found_bad_weights, self._small.places))
 
@@ -234,4 +240,4 @@ class Sentinel(Subscriber):
     ) -> None:
         for at in sorted(bad)[:MAX_ROWS]:
             site, path = places[at]
-            self._postmortem.record(states, site, kind, path, phase, bad[at], stamp.readings)
+            self._evidence.add(states, site, (kind, path, phase), bad[at], stamp.readings)

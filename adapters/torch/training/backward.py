@@ -39,7 +39,11 @@ class BackwardHooks(Subscriber):
             return backward(tensors, *args, **kwargs)
         with self._guard:
             self._events.before_backward(self._describe(tensors))
-        result = backward(tensors, *args, **kwargs)
+        try:
+            result = backward(tensors, *args, **kwargs)
+        except BaseException:
+            self._events.backward_failed()
+            raise
         self._events.after_backward()
         return result
 

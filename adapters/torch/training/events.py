@@ -58,6 +58,9 @@ class Subscriber:
 
     def after_backward(self) -> None: ...
 
+    def backward_failed(self) -> None:
+        """In place of `after_backward`. Let go of the graph: the program may be out of memory."""
+
     def gradients_unscaled(self, optimizer: Optimizer) -> None: ...
 
     def before_clipping(self, gradients: Sequence[Tensor]) -> None:

@@ -85,7 +85,8 @@ class Outermost(Subscriber):
 
     def _disarm(self) -> bool:
         """False if the hook has to stay as it is."""
-        if self._running or self._has_seen_threads:
+        is_main = threading.current_thread() is threading.main_thread()
+        if self._running or self._has_seen_threads or not is_main:
             return False
         compat.global_pre_hooks.pop(self._handle.id, None)
         return True

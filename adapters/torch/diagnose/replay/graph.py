@@ -81,12 +81,11 @@ class LossCode(Subscriber):
             self._set_learning(self._learns_loss)
 
     def before_backward(self, backward: Backward) -> None:
-        was_learning = self._lines.is_on
         self._lines.stop()
         if not self._calls.replay_bytes or backward.loss is None:
             return
         self._nodes = self._loss_nodes(backward.roots[0])
-        if was_learning:
+        if self._lines.has_news:
             self._lessons += 1
             inside = self._model_nodes(backward.roots[0]) if self._learns_model else ()
             self._lines.learn(self._nodes, inside)
@@ -98,8 +97,12 @@ class LossCode(Subscriber):
         while self._handles:
             self._handles.pop().remove()
 
+    def backward_failed(self) -> None:
+        self.after_backward()
+        self._results.clear()
+
     def step_ended(self) -> None:
-        if self._lines.is_on:  # no backward pass has come
+        if self._lines.is_on or self._lines.has_news:  # no backward pass has come
             self._lessons += 1
             self._lines.stop()
             self._lines.learn()

@@ -40,6 +40,11 @@ class Lines:
             patches.wrap(context, "__init__", self._program_sets_mode)
         patches.on_undo(self.stop)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether nodes have been seen since the last call of `learn`."""
+        return bool(self._by_number)
+
     def start(self) -> None:
         if self._nodes_left > 0 and not torch.is_anomaly_enabled():
             self._checked_nan, self.is_on = torch.is_anomaly_check_nan_enabled(), True

@@ -103,8 +103,8 @@ class _Run:
         if call.refusal or not call.is_intact:
             raise Refused(call.refusal or "the program changed the model's input in place")
         weights = list(call.called().parameters())
-        if compat.is_sharded(call.called()) or not all(map(tensors.can_copy, weights)):
-            raise Refused("the model's weights are sharded, or are not plain tensors")
+        if not all(map(tensors.can_copy, weights)):
+            raise Refused("the model's weights are not plain tensors")
         # Weights that are not copied are the program's, and `Origins` refuses to write to them.
         is_large = 2 * sum(weight.nbytes for weight in weights) > self._room
         self._shares_weights = self._dtype is None and (self._is_forked or is_large)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from debug_agent.adapters.torch.training.muting import muted
 from debug_agent.adapters.torch.training.stacks.stack import Stack
 
 
@@ -30,5 +31,5 @@ def _prepare(stack: Stack, run: Callable[..., Any], stage: Any, *args: Any, **kw
             stack.runtime.steps.wake()
             if stack.runtime.sites.discovers:
                 stack.models.adopt_stage(stage.submod, stage.group_size)
-            unseen.enter_context(stack.muted())
+            unseen.enter_context(muted(stack.runtime.steps, stack.runtime.sites))
         return run(stage, *args, **kwargs)

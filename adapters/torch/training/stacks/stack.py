@@ -1,7 +1,6 @@
 """The parts of the adapter that each library's file in this package works with."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +26,6 @@ class Stack:
     optimizers: Optimizers
     unclipped: Unclipped
     measurer: Measurer
-    muted: Callable[[], AbstractContextManager[None]]
-    """A context in which models run unseen."""
     remarks: dict[str, None] = field(default_factory=dict)
 
     def remark(self, text: str) -> None:
