@@ -105,7 +105,7 @@ def saved_hooks_remover() -> tuple[object, str]:
 
 
 @cache
-def _attributes(node_type: type, prefix: str) -> list[str]:
+def _attributes(node_type: Any, prefix: str) -> list[str]:
     return [name for name in dir(node_type) if name.startswith(prefix)]
 
 

@@ -133,7 +133,7 @@ class Calls(Subscriber):
         outputs = [(p, x) for p, x in sdk.leaves(output, Tensor) if x.grad_fn is not None]
         if len(outputs) > 1:  # of a model with its own loss, the logits' gradient is not needed
             outputs = [(path, x) for path, x in outputs if path == "loss"] or outputs
-        if not outputs or outputs[0][1].is_xla:
+        if not outputs or tensors.is_xla(outputs[0][1]):
             return
         self._keep_arguments(call)
         self._owners.append(weakref.ref(owner := _Owner(call)))

@@ -69,7 +69,7 @@ class FiniteChecks:
                 found = {at: value for at in bad if (value := values[at]) is not None}
                 on_bad(found, self._recorder.stamp())
             return
-        if first.is_xla or self._measurer.is_captured(first):
+        if tensors.is_xla(first) or self._measurer.is_captured(first):
             return
         groups: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
         for at, value in enumerate(values):

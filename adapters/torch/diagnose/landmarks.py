@@ -6,7 +6,7 @@ parameters stand for the rest, and the first bad one in backward order tells the
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter, call
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -82,7 +82,7 @@ class SmallParameters(Subscriber):
             if (whole := values[at]) is not None:
                 with compat.unobserved():
                     is_usable = tensors.can_copy(whole) and whole.numel()
-                    first = (slice(MAX_VECTOR), *[0] * (whole.dim() - 1))
+                    first: Any = (slice(MAX_VECTOR), *[0] * (whole.dim() - 1))
                     values[at] = whole[first].contiguous() if is_usable else None
         return values
 
@@ -110,7 +110,7 @@ def _is_readable(weight: Tensor | None) -> bool:
     """Beside a `main_grad`, as Megatron keeps, `grad` can be uninitialised memory."""
     if weight is None or nn.parameter.is_lazy(weight) or hasattr(weight, "main_grad"):
         return False
-    return weight.requires_grad and weight.is_floating_point() and not weight.is_xla
+    return weight.requires_grad and weight.is_floating_point() and not tensors.is_xla(weight)
 
 
 class Blocks:
@@ -152,7 +152,7 @@ def maxima_of(site: sdk.Site, output: object) -> list[tuple[Place, Tensor]]:
     found = []
     for path, whole in sdk.leaves(output, Tensor):
         part = whole if type(whole) is Tensor else compat.local_tensor(whole)
-        if part is None or not tensors.can_copy(part) or part.is_xla:
+        if part is None or not tensors.can_copy(part) or tensors.is_xla(part):
             continue
         if part.is_floating_point() and part.itemsize > 1 and part.numel():
             with compat.unobserved():

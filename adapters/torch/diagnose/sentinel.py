@@ -108,7 +108,9 @@ class Sentinel(Subscriber):
         if not self._states or backward.loss is None:
             return
         self._loss_is_bad, loss = False, backward.loss
-        is_late = self._calls.replay_bytes and not (self._checks.is_immediate(loss) or loss.is_xla)
+        is_late = self._calls.replay_bytes and not (
+            self._checks.is_immediate(loss) or tensors.is_xla(loss)
+        )
         found = partial(self._found_bad_loss, calls, self._loss_code.keep() if is_late else None)
         self._checks.check([loss], found, is_loss=True)
         if self._loss_is_bad:  # known before the backward pass frees what the graph has saved

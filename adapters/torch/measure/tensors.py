@@ -1,6 +1,7 @@
 """Reads host tensors: statistics by the kernel, and copies as NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,9 @@ DTYPE_NAMES = {
 }
 KERNEL_CODES = {dtype: DTYPES[name] for dtype, name in DTYPE_NAMES.items() if name in DTYPES}
 COPYABLE = frozenset({*KERNEL_CODES, torch.complex64, torch.complex128})
+
+
+is_xla: Callable[[Tensor], bool] = attrgetter("is_xla")  # which PyTorch's type stubs lack
 
 
 def shape_of(tensor: Tensor) -> tuple[int, ...]:

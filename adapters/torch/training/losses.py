@@ -39,7 +39,9 @@ class Losses(Subscriber):
         value: Tensor | float = loss
         if loss.is_cpu and self._measurer.reads_host and not compat.is_wrapped(loss):
             value = compat.item(loss)
-        elif not tensors.can_copy(loss) or (loss.is_xla and not self._notes.is_watched(LOSS)):
+        elif not tensors.can_copy(loss) or (
+            tensors.is_xla(loss) and not self._notes.is_watched(LOSS)
+        ):
             return  # on XLA it would become an output of the graph
         frame = INSTALLED.user_frame()
         line = frame and (frame.f_code.co_filename, frame.f_lineno)
@@ -50,7 +52,7 @@ class Losses(Subscriber):
         """Returns a function that divides the loss by its scale. A scaler of the program's own, or
         DeepSpeed's, shows as a constant factor in the loss's last op."""
         factor = self._operands.constant_factor(loss.grad_fn)
-        if factor is None or not tensors.can_copy(factor) or factor.is_xla:
+        if factor is None or not tensors.can_copy(factor) or tensors.is_xla(factor):
             return float
         stamp, scale = self._recorder.stamp(), [1.0]
 

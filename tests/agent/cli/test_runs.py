@@ -11,7 +11,7 @@ from debug_agent.agent.analysis.why import why
 from debug_agent.agent.store import roster
 from debug_agent.agent.ui.query import Query
 from debug_agent.agent.ui.runs import Runs
-from debug_agent.agent.ui.views.health import health
+from debug_agent.agent.ui.views.probes import probes
 from debug_agent.protos import wire_pb2 as wire
 from tests.agent.client import Rank, stats_row
 from tests.agent.ui.stores import Made, ramp
@@ -67,7 +67,7 @@ def test_the_last_counts_outlive_the_run_and_an_edit(watch):
         ("removed", 2, None),
         ("typo", 0, "matched nothing; nearest: x"),
     ]
-    stored = health(Runs(agent.store()).open(watch.run), Query({}))["stored"]
+    stored = probes(Runs(agent.store()).open(watch.run), Query({}))["stored"]
     assert stored["counts"] == {"probes": run["probes"], "rules": run["rules"]}
 
 

@@ -194,7 +194,7 @@ class LossCode(Subscriber):
     def _node_ran(self, describe: Callable[[], Replay], made: Sequence[Any], _given: Any) -> None:
         with self._guard, compat.unobserved():
             for gradient in filter(tensors.can_copy, made):
-                if gradient.is_floating_point() and not gradient.is_xla:
+                if gradient.is_floating_point() and not tensors.is_xla(gradient):
                     self._results.append((describe, gradient.sum(dtype=torch.float32)))
 
     def _backward_fault(self, types: list[type], at: int) -> Replay:
@@ -205,7 +205,7 @@ class LossCode(Subscriber):
 
 
 @cache
-def _is_risky(node_type: type) -> bool:
+def _is_risky(node_type: Any) -> bool:
     return not _KEEP_GRADIENTS_FINITE.fullmatch(node_type.__name__)
 
 

@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 
 @cache
-def op_name(node_type: type) -> str:
+def op_name(node_type: Any) -> str:
     """`aten.log_softmax` for `LogSoftmaxBackward0`. A custom Function keeps its class's name."""
     plain = re.sub(r"Backward\d*$", "", node_type.__name__)
     words = re.sub("(?<=[a-z])(?=[A-Z])", "_", plain).lower()

@@ -68,4 +68,8 @@ def describe(operands: Iterable[Tensor]) -> str:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    return tensor.dtype in tensors.KERNEL_CODES and tensors.can_copy(tensor) and not tensor.is_xla
+    return (
+        tensor.dtype in tensors.KERNEL_CODES
+        and tensors.can_copy(tensor)
+        and not tensors.is_xla(tensor)
+    )
