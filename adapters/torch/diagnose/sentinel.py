@@ -28,6 +28,7 @@ from debug_agent.adapters.torch.diagnose.landmarks import (
 from debug_agent.adapters.torch.diagnose.postmortem import PostMortem, ReadGraph
 from debug_agent.adapters.torch.diagnose.replay.graph import LossCode
 from debug_agent.adapters.torch.diagnose.replay.values import has_nan
+from debug_agent.adapters.torch.measure import tensors
 from debug_agent.adapters.torch.modules.models import Member
 from debug_agent.adapters.torch.training.events import Backward, Subscriber
 from debug_agent.adapters.torch.training.rest import FIRST_CALLS
