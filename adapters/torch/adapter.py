@@ -34,8 +34,8 @@ from debug_agent.adapters.torch.modules.fallbacks import Fallbacks
 from debug_agent.adapters.torch.modules.fast_paths import keep_fast_paths
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.modules.module_hooks import ModuleHooks
+from debug_agent.adapters.torch.modules.open_calls import OpenCalls
 from debug_agent.adapters.torch.modules.ops import Ops
-from debug_agent.adapters.torch.modules.ranges import Ranges
 from debug_agent.adapters.torch.modules.suspects import causes
 from debug_agent.adapters.torch.native._visits import Visits
 from debug_agent.adapters.torch.training.backward import BackwardHooks
@@ -71,11 +71,11 @@ class TorchAdapter(Adapter):
         self._fallbacks = Fallbacks(guard, runtime.tensors, measurer)
         reader = measurer.native if measurer.reads_host else None
         self._visits = visits = Visits(self._fallbacks, compat.FOR_NATIVE_CODE, reader, recorder)
-        self._ranges = ranges = Ranges(recorder, runtime.frameworks)
+        self._calls = calls = OpenCalls(recorder, runtime.frameworks, self.start_timer)
         self._attention = Attention(visits)
-        self._ops = ops = Ops(guard, sites, visits, ranges, self._attention)
+        self._ops = ops = Ops(guard, sites, visits, calls, self._attention)
         self.peaks = peaks = UnitPeaks(visits, measurer)
-        new_hooks = partial(ModuleHooks, guard, visits, ranges, ops, peaks)
+        new_hooks = partial(ModuleHooks, guard, visits, calls, ops, peaks)
         self._models = models = Models(sites, new_hooks)
         peaks.around = models.around
         on_undo(models.close)
@@ -106,8 +106,7 @@ class TorchAdapter(Adapter):
             LoopChecks(runtime, models, optimizers, peeks, outermost.is_running, events),
             outermost.rest,
         )
-        self.compiled = CompileSupport(runtime, models, visits, ranges, self._outermost)
-        ranges.start_timer = self.start_timer
+        self.compiled = CompileSupport(runtime, models, visits, calls, self._outermost)
         self._captures = Captures(
             runtime,
             measurer,
@@ -130,7 +129,7 @@ class TorchAdapter(Adapter):
         request = site.request
         if request and not compat.is_jit_tracing() and (visit := self._visits.begin(site)):
             if request.trace or request.name:
-                self._ranges.open(site, request, visit.phase).close()
+                self._calls.close(self._calls.open(site, request, visit.phase))
             self._visits.outputs(visit, value, extras)
             self.peaks.record(site, value)
         return value
@@ -142,7 +141,7 @@ class TorchAdapter(Adapter):
             self._models.fit_hooks()
         naming = site.request.name if site.request else ()  # the core records the span
         with (
-            self._ranges.named(site, naming) if naming else nullcontext(),
+            self._calls.named(site, naming) if naming else nullcontext(),
             self._ops.in_scope(site),
         ):
             yield
@@ -191,7 +190,7 @@ class TorchAdapter(Adapter):
             self.measurer.in_flight.give_up()
             self._attention.end_step()
             self._ops.end_step()
-            self._ranges.end_step()
+            self._calls.end_step()
         self.events.step_ended()
         self._visits.end_step()
         if self._may_read:
@@ -225,7 +224,7 @@ class TorchAdapter(Adapter):
         self._fallbacks.end_step()
         # Breaks a reference cycle through native code, which gc cannot see.
         self.measurer.causes_of = lambda seen: ()
-        self._ops.pop()
+        self._ops.stop()
 
 
 def _agree(name: str) -> str:

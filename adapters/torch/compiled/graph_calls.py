@@ -1,7 +1,6 @@
 """One call of a compiled graph: turns the marks that it passes into visits, notes and steps."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -24,7 +23,7 @@ from debug_agent.adapters.torch.compiled import compat
 from debug_agent.adapters.torch.compiled.bindings import Bindings
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, Operand, TracedSite
 from debug_agent.adapters.torch.cuda.taps import TapTensor
-from debug_agent.adapters.torch.modules.ranges import Ranges
+from debug_agent.adapters.torch.modules.open_calls import OpenCall, OpenCalls
 from debug_agent.adapters.torch.native._visits import Visit, Visits
 from debug_agent.adapters.torch.training.outermost import Outermost
 
@@ -43,7 +42,7 @@ class GraphCalls:
         notes: Notes,
         bindings: Bindings,
         visits: Visits,
-        ranges: Ranges,
+        open_calls: OpenCalls,
         outermost: Outermost,
     ) -> None:
         self.guard = guard
@@ -52,7 +51,7 @@ class GraphCalls:
         self.notes = notes
         self.bindings = bindings
         self.visits = visits
-        self.ranges = ranges
+        self.open_calls = open_calls
         self.outermost = outermost
         self._awaiting: dict[int, GraphCall] = {}
         self._earlier: dict[int, GraphCall] = {}
@@ -94,7 +93,7 @@ class GraphCall:
         self._binding = graph_calls.bindings.find(layout, scope)
         self._untapped = list(reversed(layout.untapped))
         self._entered: dict[TracedSite, Visit] = {}
-        self._ranges: dict[TracedSite, ExitStack] = {}
+        self._open: dict[TracedSite, OpenCall] = {}
         self._gradients: dict[int, tuple[TensorRequest, Site, int]] = {}
         self._first_node = eager_compat.sequence_number()
 
@@ -112,8 +111,8 @@ class GraphCall:
     def end(self, completed: bool) -> None:
         if completed:
             self._catch_up(len(self.layout.marks))
-        while self._ranges:
-            self._ranges.popitem()[1].close()
+        while self._open:
+            self._shared.open_calls.close(self._open.popitem()[1])
         self._scope = {}  # it holds the frame's tensors
         if self._gradients:
             self._shared.await_gradients(
@@ -134,7 +133,7 @@ class GraphCall:
         mark = self.layout.marks[index]
         if self._untapped and self._untapped[-1] < index:
             self._catch_up(index)
-        if mark.site is None or self._ranges or self._request(mark) or not self._steps.in_step:
+        if mark.site is None or self._open or self._request(mark) or not self._steps.in_step:
             with self._guard:
                 self._play(index, mark, tensors)
 
@@ -185,8 +184,8 @@ class GraphCall:
                 self._shared.outermost.traced_call(member)
         else:
             self._steps.begin()
-            if mark.kind == "leave" and (opened := self._ranges.pop(traced, None)) is not None:
-                opened.close()
+            if mark.kind == "leave" and (opened := self._open.pop(traced, None)) is not None:
+                self._shared.open_calls.close(opened)
             if (request := self._request(mark)) is not None:
                 self._visit(index, mark, traced, request, tensors)
 
@@ -226,9 +225,9 @@ class GraphCall:
         if not self.is_realtime:
             explain_skip(asked.trace + asked.name, NO_SPANS)
         elif traced.type == "inspect":
-            self._shared.ranges.open(site, asked, visit.phase).close()
+            self._shared.open_calls.close(self._shared.open_calls.open(site, asked, visit.phase))
         else:
-            self._ranges[traced] = self._shared.ranges.open(site, asked, visit.phase)
+            self._open[traced] = self._shared.open_calls.open(site, asked, visit.phase)
 
     def _inputs(
         self, site: Site, asked: SiteRequest, visit: Visit, mark: Mark, named: dict[str, Tensor]

@@ -7,7 +7,7 @@ from debug_agent.adapters.sdk import ImportWatcher, Runtime, is_ours
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.modules.hooks import HookHider, has_only_ours
 from debug_agent.adapters.torch.modules.models import Models
-from debug_agent.adapters.torch.modules.ranges import Ranges
+from debug_agent.adapters.torch.modules.open_calls import OpenCalls
 from debug_agent.adapters.torch.native._visits import Visits
 from debug_agent.adapters.torch.training.outermost import Outermost
 
@@ -23,14 +23,14 @@ class CompileSupport:
         runtime: Runtime,
         models: Models,
         visits: Visits,
-        ranges: Ranges,
+        open_calls: OpenCalls,
         outermost: Outermost,
     ) -> None:
         self.compiler: Compiler | None = None
         self._runtime = runtime
         self._models = models
         self._visits = visits
-        self._ranges = ranges
+        self._open_calls = open_calls
         self._outermost = outermost
         self._graph_calls: GraphCalls | None = None
         self._arming: Arming | None = None
@@ -141,7 +141,7 @@ class CompileSupport:
             runtime.notes,
             bindings,
             self._visits,
-            self._ranges,
+            self._open_calls,
             self._outermost,
         )
         self._arming, self.compiler = arming, compiler

@@ -1,8 +1,6 @@
 """The hooks on one module. They exist only while a probe may fire there."""
 
-import threading
 import weakref
-from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
@@ -13,8 +11,8 @@ from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.compat import is_fx_tracing
 from debug_agent.adapters.torch.derived.unit_peaks import UnitPeaks
 from debug_agent.adapters.torch.modules.hooks import Hook
-from debug_agent.adapters.torch.modules.ops import Enclosure, Ops
-from debug_agent.adapters.torch.modules.ranges import Ranges
+from debug_agent.adapters.torch.modules.open_calls import OpenCalls
+from debug_agent.adapters.torch.modules.ops import Ops
 from debug_agent.adapters.torch.native._visits import ModuleVisits, Visits
 
 
@@ -25,7 +23,7 @@ class ModuleHooks:
         self,
         guard: Guard,
         visits: Visits,
-        ranges: Ranges,
+        calls: OpenCalls,
         ops: Ops,
         peaks: UnitPeaks,
         module: nn.Module,
@@ -36,15 +34,15 @@ class ModuleHooks:
         self.before_hook: Hook | None = None
         self.after_hook: Hook | None = None
         self._guard = guard
-        self._ranges = ranges
+        self._calls = calls
         self._ops = ops
         self._peaks = peaks
         self._hooked = id(module)
         self._has_peaks = False
+        self._has_opened = False
+        """Whether it has ever put a call on the stack. If not, the stack need not be searched."""
         self._encloses = False
         """Whether a call may need a span, a profiler range, or its ops watched."""
-        self._open: dict[int, list[tuple[ExitStack | None, Enclosure | None]]] = {}
-        """What each running call has opened. By thread, since threads may share the hooks."""
 
     @property
     def installed(self) -> tuple[bool, bool]:
@@ -74,7 +72,6 @@ class ModuleHooks:
         self.before_hook = self.after_hook = None
         self.visits.outer_chain = self.visits.chain_check = None
         self.visits.forget_calls()
-        self._open.clear()
 
     def before(self, _module: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> None:
         # A hook that was removed as its module's call began still runs once, without `kwargs`.
@@ -83,11 +80,9 @@ class ModuleHooks:
         try:
             phase = self.visits.before(args, kwargs)
             if self._encloses and not compat.is_jit_tracing():
-                site, request = self.site, self.site.request
-                opened = self._ranges.open(site, request, phase) if request and phase else None
-                self._open.setdefault(threading.get_ident(), []).append(
-                    (opened, self._ops.push(site, (args, kwargs)))
-                )
+                self._has_opened, request = True, self.site.request if phase else None
+                call = self._calls.open(self.site, request, phase or "")
+                self._ops.watch(call, (args, kwargs))
         except Exception as error:
             if not self._guard.absorbs(error):
                 raise
@@ -96,12 +91,8 @@ class ModuleHooks:
         if is_compiling() or is_fx_tracing():
             return
         try:
-            if self._open and (calls := self._open.get(threading.get_ident())):
-                opened, enclosure = calls.pop()
-                if enclosure is not None:
-                    self._ops.pop(enclosure)
-                if opened is not None:
-                    opened.close()
+            if self._has_opened and (call := self._calls.innermost(self.site)):
+                self._ops.close(call)
             self.visits.after(output)
             if self._has_peaks and not compat.is_jit_tracing():
                 self._peaks.record(self.site, output)

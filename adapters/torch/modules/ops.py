@@ -18,7 +18,6 @@ from debug_agent.adapters.sdk import (
     Library,
     Site,
     Sites,
-    TensorRequest,
     contextmanager,
     explain_skip,
     format_frames,
@@ -26,7 +25,7 @@ from debug_agent.adapters.sdk import (
 )
 from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.derived.attention.watcher import KIND, Attention
-from debug_agent.adapters.torch.modules.ranges import Ranges
+from debug_agent.adapters.torch.modules.open_calls import OpenCall, OpenCalls
 from debug_agent.adapters.torch.native._visits import Visit, Visits
 
 LIBRARY = Library(torch)
@@ -47,91 +46,92 @@ def user_frames(frame: FrameType | None = None, below: FrameType | None = None) 
     return format_frames(at for at in stack if not LIBRARY.holds(at[0].f_code.co_filename))
 
 
-class Enclosure:
-    """One running module or scope, with the ops that it has run so far."""
-
-    def __init__(self, site: Site, logits: TensorRequest | None) -> None:
-        self.site = site
-        self.may_span_steps = False
-        self.logits = logits
-        self.ordinals: Counter[str] = Counter()
-        self.mode: _Mode | None = None
-
-
 class Ops(threading.local):
     """Like dispatch modes themselves, its state is per thread."""
 
     def __init__(
-        self, guard: Guard, sites: Sites, visits: Visits, ranges: Ranges, attention: Attention
+        self, guard: Guard, sites: Sites, visits: Visits, calls: OpenCalls, attention: Attention
     ) -> None:
         self._attention = attention
         self._guard = guard
         self._sites = sites
         self._visits = visits
-        self._ranges = ranges
-        self._stack: list[Enclosure] = []
+        self._calls = calls
+        self._mode = _Mode(self.dispatch)
+        self._outermost: OpenCall | None = None
+        """The call for which the dispatch mode was turned on."""
         self._unhooked: list[tuple[Visit, str, Tensor]] = []
 
-    def push(self, site: Site, inputs: object = None) -> Enclosure | None:
-        """`inputs` are a module's; a scope has none."""
+    def watch(self, call: OpenCall, inputs: object = None) -> None:
+        """Watches the ops of a call that has just opened, if a probe needs that.
+
+        `inputs` are a module's; a scope has none.
+        """
+        site = call.site
         logits = None if inputs is None else self._attention.asked_of(site, inputs)
-        if not (self._stack or site.coverage.ops_requested or logits):
-            return None
-        enclosure = Enclosure(site, logits)
-        if not self._stack:
+        if self._outermost is None:
+            if not (site.coverage.ops_requested or logits):
+                return
             if compat.in_forward_ad():
                 _explain(site, NO_FORWARD_AD)
-                return None
-            enclosure.mode = _Mode(self.dispatch)
-        self._stack += [enclosure]  # not a call, after which a signal handler could raise
-        if enclosure.mode is not None:
-            compat.push_dispatch_mode(enclosure.mode)
-        return enclosure
+                return
+            self._outermost = call
+            compat.push_dispatch_mode(self._mode)
+        call.op_counts, call.logits = Counter(), logits
+
+    def close(self, call: OpenCall) -> None:
+        """Closes a call that was given to `watch`."""
+        self._calls.close(call)
+        if self._outermost is not None and self._outermost not in self._calls.stack:
+            self.stop()
+        self._hook_gradients()
 
     @contextmanager
     def in_scope(self, site: Site) -> Iterator[None]:
-        if (enclosure := self.push(site)) is None:
+        if self._outermost is None and not site.coverage.ops_requested:
             yield
             return
-        enclosure.may_span_steps = True
+        call = self._calls.open(site)
         try:
+            call.may_span_steps = True
+            self.watch(call)
             yield
         finally:
-            enclosure.may_span_steps = False
-            self.pop(enclosure)
+            call.may_span_steps = False
+            self.close(call)
 
-    def pop(self, enclosure: Enclosure | None = None) -> None:
-        """Leaves `enclosure`, and any inside it that an interrupt left open; by default, all."""
-        while self._stack and (enclosure is None or enclosure in self._stack):
-            has_mode = (mode := self._stack[-1].mode) and mode in compat.dispatch_modes()
-            del self._stack[-1]
-            if has_mode:
-                compat.pop_dispatch_mode()
-                self._attention.forget_products()
-        self._hook_gradients()
+    def stop(self) -> None:
+        if self._mode in compat.dispatch_modes():
+            compat.pop_dispatch_mode()
+        self._outermost = None
+        for call in self._calls.stack:
+            call.op_counts = None
+        self._attention.forget_products()
 
     def end_step(self) -> None:
-        """No hook runs after a KeyboardInterrupt, and a signal may cut `pop` short."""
-        is_left_open = self._stack and not self._stack[0].may_span_steps
-        if is_left_open and self._stack[0].mode in compat.dispatch_modes()[-1:]:
-            self.pop()
+        """Turns off a mode that an interrupt has left on, unless the program's own is on top."""
+        call = self._outermost
+        if call and not call.may_span_steps and compat.dispatch_modes()[-1:] in ([], [self._mode]):
+            self.stop()
+            self._hook_gradients()
 
     def dispatch(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         visit = opened = request = None
+        around = [call for call in self._calls.stack if call.op_counts is not None]
         with self._guard:
             self._hook_gradients()
-            site = self._site(op)
+            site = self._site(op, around[-1]) if around else None
             if site and (request := site.request) and (visit := self._visits.begin(site)):
                 self._visits.inputs(visit, args, kwargs)
                 if request.trace or request.name:
-                    opened = self._ranges.open(site, request, visit.phase)
+                    opened = self._calls.open(site, request, visit.phase)
         try:
             result = op(*args, **kwargs)
         finally:
             if opened is not None:
                 with self._guard:
-                    opened.close()
-        if asking := [(e.site, e.logits) for e in reversed(self._stack) if e.logits]:
+                    self._calls.close(opened)
+        if asking := [(call.site, call.logits) for call in reversed(around) if call.logits]:
             with self._guard:
                 self._attention.see(op, args, kwargs, result, asking)
         if visit is not None:
@@ -142,20 +142,20 @@ class Ops(threading.local):
                     self._unhooked += [(visit, *leaf) for leaf in leaves(result, Tensor)]
         return result
 
-    def _site(self, op: Any) -> Site | None:
-        if not (self._stack and hasattr(op, "overloadpacket")):  # or a higher-order operator
+    def _site(self, op: Any, call: OpenCall) -> Site | None:
+        if not hasattr(op, "overloadpacket"):  # a higher-order operator
             return None
-        enclosure, name = self._stack[-1], compat.op_name(op)
-        if name in _DECOMPOSITIONS:
-            _explain(self._stack[0].site, WITH_VECTORS)
-        if not enclosure.site.coverage.ops_requested:
+        name = compat.op_name(op)
+        if name in _DECOMPOSITIONS and self._outermost is not None:
+            _explain(self._outermost.site, WITH_VECTORS)
+        if call.op_counts is None or not call.site.coverage.ops_requested:
             return None
         if name.startswith(("profiler.", "prim.", "debug_agent.")) or name == "aten.detach":
             return None  # bookkeeping, which comes and goes with the grad mode and the profiler
-        ordinal = enclosure.ordinals[name]
-        enclosure.ordinals[name] += 1
+        ordinal = call.op_counts[name]
+        call.op_counts[name] += 1
         source = LIBRARY.user_line()
-        return self._sites.declare_op(enclosure.site, "torch", name, ordinal, source)
+        return self._sites.declare_op(call.site, "torch", name, ordinal, source)
 
     def _hook_gradients(self) -> None:
         """Deferred: modes run below autograd, so a result has no `grad_fn` until its op returns."""
