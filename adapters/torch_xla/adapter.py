@@ -10,6 +10,7 @@ from torch_xla import runtime as xla_runtime
 
 from debug_agent.adapters.sdk import Adapter, Placement, Runtime, Site
 from debug_agent.adapters.torch.adapter import TorchAdapter
+from debug_agent.adapters.torch.modules.models import Member
 from debug_agent.adapters.torch.training.events import Subscriber
 from debug_agent.adapters.torch_xla import causes, compat, spmd
 from debug_agent.adapters.torch_xla.costs import Costs
@@ -64,8 +65,7 @@ class XlaAdapter(Adapter, Subscriber):
     def rebind(self) -> None:
         self._explanations.follow_plan()
         self._keep_sources()
-        if self._is_runtime_up():
-            self._stop_audits()
+        self._stop_audits()
         if self._explanations.on:
             self._launches.intercept_reads()
 
@@ -158,8 +158,9 @@ class XlaAdapter(Adapter, Subscriber):
 
     def _stop_audits(self) -> None:
         """Reading a lazy tensor adds ops to the step's graph, which is then compiled again."""
-        self.runtime.steps.stop_audits()
-        self.runtime.sites.note_compiled_code()
+        if self._is_runtime_up():
+            self.runtime.steps.stop_audits()
+            self.runtime.sites.note_compiled_code()
 
     def _needs_lockstep(self) -> bool:
         """Assumes that there are other hosts until the XLA runtime is up and can tell."""
@@ -206,6 +207,9 @@ class XlaAdapter(Adapter, Subscriber):
         self._has_sites = True
         if not compat.faults and any(p.device.type == "xla" for p in model.parameters()):
             steps.expect("sync")
+
+    def model_called(self, member: Member, module: nn.Module) -> None:
+        if self.runtime.sites.audits.is_on:  # the model may have moved to XLA within this step
             self._stop_audits()
 
 

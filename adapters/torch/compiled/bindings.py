@@ -74,6 +74,6 @@ class Bindings:
                 sites[traced] = self._sites.declare(name, framework, traced.type, traced.line)
             elif member := models.members.get(id(compat.evaluate(traced.name, scope))):
                 sites[traced], members[traced] = member.hooks.site, member
-                if traced.line and not member.located:
-                    member.located, member.hooks.site.source = True, traced.line
+                if traced.line and not member.call_order:
+                    models.locate(member, traced.line)
         return Binding(sites, members, [weakref.ref(holder) for holder in holders], models.naming)

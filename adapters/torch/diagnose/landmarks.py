@@ -126,7 +126,8 @@ class Blocks:
 
     def watch(self, model: nn.Module) -> None:
         if model not in self._hooks:
-            blocks = list(_repeated_blocks(model)) if compat.is_sharded(model) else []
+            found = _repeated_blocks(model) if compat.is_sharded(model) else ()
+            blocks = [block for block in found if not self._models.is_guarded(block)]
             self._hooks[model] = [Hook(b, self._left, before=False, always=False) for b in blocks]
 
     def take(self) -> list[tuple[Place, Tensor]]:

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
 from operator import is_not
 from types import FrameType
 
@@ -64,6 +64,7 @@ class Models:
         self._new_hooks = new_hooks
         self._models: list[Model] = []
         self._stale = False
+        self._call_order = count(1)
         self._by_type: dict[type, list[Member]] = {}
         self._by_site: dict[Site, Member] = {}
         self._traced: WeakKeys[type, bool] = WeakKeys()
@@ -150,6 +151,11 @@ class Models:
             member.model.is_replicated = True
             self.naming += 1
 
+    def locate(self, member: Member, line: str) -> None:
+        """Notes a module's first call: its place in the order of calls, and the calling line."""
+        member.call_order = next(self._call_order)
+        member.hooks.site.source = line or member.hooks.site.source
+
     def knows(self, module: nn.Module) -> bool:
         return id(compat.unwrap(module)) in self.members
 
@@ -193,6 +199,11 @@ class Models:
         self._traced[type(module)] = guards_all_hooks
         return is_new
 
+    def is_guarded(self, module: nn.Module) -> bool:
+        """Whether a new hook on `module` may cause a recompile, which no budget allows."""
+        guards_all = self._traced.get(type(module))
+        return guards_all is not None and (guards_all or has_user_hooks(module))
+
     def fit_hooks(self) -> None:
         self._fit(self.living_members())
 
@@ -224,14 +235,13 @@ class Models:
                 self._link_chain(member, module)
 
     def _fit_member(self, member: Member, module: nn.Module) -> None:
-        """An audit's hooks come and go, so they must not be where Dynamo guards on hooks."""
         coverage = member.hooks.site.coverage
         request = coverage.needs_hooks_for
-        if (guards_all := self._traced.get(type(module))) is not None:
+        if type(module) in self._traced:
             wrapper = None if member.compiled is None else member.compiled()
             if wrapper is not None and not (coverage.may_activate or member.tracks_ops):
                 module = wrapper  # its hooks run outside the graph
-            elif guards_all or has_user_hooks(module):
+            elif self.is_guarded(module):
                 request = coverage.may_activate
         member.hooks.fit(module, request, member.tracks_ops)
 

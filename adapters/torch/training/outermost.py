@@ -5,7 +5,6 @@ all run on one thread, the hook takes itself off for the duration of the call th
 Between rapid calls without gradients it stays off; see `Rest`.
 """
 
-import itertools
 import sys
 import threading
 import time
@@ -40,7 +39,6 @@ class Outermost(Subscriber):
         self._finished: list[Hook] = []
         """The hooks of calls that have ended, which wait for a safe moment to be switched off."""
         self._has_seen_threads = self._may_be_nested = False
-        self._call_order = itertools.count(1)
         self._called_at = 0.0
         self._trains = True
         """`module.training` at the last model call that had gradients enabled."""
@@ -201,5 +199,4 @@ class Outermost(Subscriber):
 
     def _locate(self, member: Member | None) -> None:
         if member is not None and not member.call_order:
-            member.call_order = next(self._call_order)
-            member.hooks.site.source = LIBRARY.user_line() or member.hooks.site.source
+            self._models.locate(member, LIBRARY.user_line())

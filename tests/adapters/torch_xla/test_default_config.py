@@ -1,5 +1,7 @@
 """Under the default config, torch_xla compiles and runs the graphs that it does without us."""
 
+import sys
+
 import pytest
 import torch
 import torch_xla
@@ -11,7 +13,7 @@ from debug_agent.agent.analysis.why import why
 from tests.adapters.torch_xla.lazy_programs import counted, here, mlp
 
 STEPS = 12
-"""Enough for the audits of steps 0, 1, 2 and 10, if there were any."""
+"""Enough for the audits of steps 0, 1, 3 and 10, if there were any."""
 
 
 def train(width, after_backward=lambda loss: loss, bad_step=None):
@@ -69,6 +71,35 @@ def test_the_noted_loss_is_the_one_before_the_program_changed_it_in_place(watch,
     watch(presets.DEFAULT)
     train(41, lambda loss: xla_model.all_reduce("sum", [loss.detach()], scale=8)[0])
     assert noted(watch) == pytest.approx(expected)
+
+
+def test_a_nan_loss_fires_the_rule_and_why_gives_the_edit_that_finds_the_layer(watch):
+    with counted() as unwatched:
+        train(41, torch.Tensor.detach, bad_step=5)
+    watch(presets.DEFAULT)
+    with counted() as watched:
+        train(41, torch.Tensor.detach, bad_step=5)
+    assert watched == {"compilation": 0, "execution": unwatched["execution"]}
+    assert watch.values("SELECT step FROM events WHERE kind = 'rule'") == [5]
+    said = watch.agent.cli("why", "--store", watch.agent.url, "--run", watch.run, code=None).stdout
+    print(said)
+    assert "The loss became NaN" in said
+    assert "remove `budget`" in said
+
+
+def test_a_model_that_moves_to_xla_in_an_audited_step_is_not_read_there(agent):
+    source = """
+    import torch, torch_xla
+    model, x = torch.nn.Linear(4, 2), torch.ones(4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(x)
+    model.to("xla")(x.to("xla")).sum().backward()
+    optimizer.step()
+    torch_xla.sync()
+    """
+    agent.write(presets.DEFAULT)
+    agent.run(sys.executable, agent.script(source))
+    assert agent.values("SELECT tensor FROM stats") == ["output"]
 
 
 def test_a_recompiles_rule_says_which_op_changed_though_it_looks_only_shortly_before(watch):

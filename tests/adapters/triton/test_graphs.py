@@ -230,7 +230,7 @@ def test_the_default_config_puts_nothing_into_a_capture(watch, gpu):
     watch(presets.DEFAULT, model := new_model())
     job = Job(gpu, model)  # in the first step, which is audited
     job.replay(3)
-    assert "measure_captured" not in dict(gpu.launches)
+    assert gpu.launches == []
     assert all(map(torch.equal, model.parameters(), job.twin.parameters()))
     assert "compiled" in watch.probe("history")["note"]
 
@@ -242,8 +242,7 @@ def test_the_default_config_puts_nothing_into_a_compiled_capture(watch, gpu):
     for step in range(4):
         compiled(batch(step)).square().sum().backward()
         adapters.step()
-    assert cuts == [[], []]
-    assert "measure_captured" not in dict(gpu.launches)
+    assert (cuts, gpu.launches) == ([[], []], [])
 
 
 def test_no_array_operation_runs_in_the_pool_of_a_compiled_graph(watch, gpu, monkeypatch):

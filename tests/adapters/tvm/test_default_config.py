@@ -37,7 +37,7 @@ def test_a_vm_gets_no_instrument_until_a_probe_asks_for_its_kernels(watch, monke
 def test_a_nan_in_the_result_is_found_between_audits(watch):
     watch(presets.DEFAULT)
     vm = machine(export(Root()))
-    call(vm, *[np.abs(X)] * 3, X, np.abs(X))  # step 3 is the first without an audit
+    call(vm, np.abs(X), np.abs(X), X, np.abs(X))  # step 2 is the first without an audit
     assert watch.values("SELECT site FROM events WHERE kind = 'rule'") == ["forward"]
 
 
@@ -45,7 +45,7 @@ def test_between_audits_a_function_runs_its_variant_without_taps(watch):
     watch(presets.DEFAULT)
     vm = machine(instrument_module(export(Root())))
     tapped = [TAP in instructions(vm, lambda: call(vm, np.abs(X))) for _ in range(5)]
-    assert tapped == [True, True, True, False, False]
+    assert tapped == [True, True, False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 
 from debug_agent.agent import presets
+from debug_agent.agent.analysis.why import why
 from tests.adapters.torch.compiled.cases import Compiles, batch, probe
 
 STEPS = 13
-"""Audits begin, pause after step 2, and come back for step 10."""
+"""Audits begin, and come and go until step 10."""
 
 
 class Block(nn.Module):
@@ -102,6 +103,19 @@ def with_hooks_of_its_own(**options):
     return training(model)
 
 
+def evaluating(**options):
+    """So many calls without gradients that our global hook is taken off and put back."""
+    train = training(model := torch.compile(Net(), **options))
+
+    def step(x):
+        with torch.no_grad():
+            for _ in range(40):
+                model(x)
+        return train(x)
+
+    return step
+
+
 def double(_module, _args, output):
     return output * 2
 
@@ -142,6 +156,7 @@ def assert_unchanged(watch, program):
         graph_breaks,
         compiled_optimizer,
         with_hooks_of_its_own,
+        evaluating,
     ],
 )
 def test_the_graphs_compilations_and_bits_are_those_of_the_unwatched_run(watch, program):
@@ -185,6 +200,20 @@ def test_a_probe_that_is_added_later_costs_one_compilation(watch):
     assert [
         row["step"] for row in watch.stats("site = 'blocks.1.up' AND tensor = 'output'")
     ] == list(range(5, STEPS))
+
+
+def test_a_nan_inside_a_graph_fires_the_rule_and_changes_nothing(watch):
+    def program(**options):
+        step, numbers = wrapped(**options), iter(range(STEPS))
+        return lambda x: step(x * (torch.nan if next(numbers) == 5 else 1))
+
+    expected = run(program)
+    watch(presets.DEFAULT)
+    assert run(program) == expected
+    assert watch.status()["problems"] == []
+    verdict = why(watch.agent.store(), watch.run)
+    print(watch.agent.cli("why", "--store", watch.agent.url, "--run", watch.run, code=None).stdout)
+    assert (verdict.fault["kind"], verdict.fault["step"]) == ("nan", 5)
 
 
 def test_attaching_to_a_compiled_program_compiles_nothing(watch):
