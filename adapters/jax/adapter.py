@@ -78,7 +78,9 @@ class JaxAdapter(Adapter):
         self._launches = Launches(
             guard, steps, counter, recorder, runtime.sites, delivery, reader, modules
         )
-        sentinel = Sentinel(recorder, runtime.rules, delivery, reader, self._replays.trace_back)
+        sentinel = Sentinel(
+            guard, recorder, runtime.rules, delivery, reader, self._replays.trace_back
+        )
         self._observers = Observers(self._launches, History(), sentinel)
         self._compiler = Compiler(
             guard, steps, runtime.sites, runtime.explainer, self.tracing, self._observers

@@ -271,6 +271,8 @@ def _without_statics(function: Any, args: Sequence[Any], kwargs: Mapping[str, An
     """A jitted function's arguments without the static ones. Their leaves are the program's."""
     if (options := getattr(function, "_jit_info", None)) is None:  # compiled ahead of time
         return args, kwargs
+    if not (options.static_argnums or options.static_argnames):
+        return args, kwargs
     static = {i + len(args) * (i < 0) for i in options.static_argnums}
     named = {name: x for name, x in kwargs.items() if name not in options.static_argnames}
     return [x for i, x in enumerate(args) if i not in static], named
@@ -368,7 +370,7 @@ class LaunchObserver(Protocol):
     def collect(self, hidden: jax.Array) -> None: ...
     def is_wanted(self) -> bool: ...
     def around(self, call: Callable[[], Any], arguments: Any, rerun: Rerun | None) -> Any: ...
-    def after(self, arguments: Any, results: Any, rerun: Rerun | None) -> bool: ...
+    def after(self, arguments: Any, results: Sequence[Any], rerun: Rerun | None) -> bool: ...
 
 
 def observe(
@@ -460,44 +462,49 @@ class Observed(pxla.MeshExecutable):
         """The fast path of `jit`. `build` is the original of `FAST_PATH`."""
         if (data := build(self._whole, tree, args, results, *rest, **more)) is None:
             return None
-        outputs = _Outputs([*[0] * self._has_output, jax.tree.unflatten(tree, results)], self)
+        outputs = _Outputs([*[0] * self._has_output, *results], (self, tree))
         return data._replace(
             out_pytree_def=tree_util.dispatch_registry.flatten(outputs, None)[1],
             out_avals=[*self._whole.out_avals[: self._has_output], *data.out_avals],
             out_committed=[*[True] * self._has_output, *data.out_committed],
         )
 
-    def unflatten(self, outputs: Sequence[Any]) -> Any:
+    def unflatten(self, tree: Any, outputs: Sequence[Any]) -> Any:
         """JAX calls this as a fast launch returns, and next the hook of `jax_debug_nans`, which is
         the only place where it shows the arguments."""
 
-        def hook(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        def hook(function: Any, args: Any, kwargs: Any, returned: Any) -> None:
             state.set_local(replaced)
-            if results is outputs[-1]:  # or a signal handler has cut in
+            if returned is results:  # or a signal handler has cut in
                 arguments = _without_statics(function, args, kwargs)
-                if self._observer.after(arguments, results, self._rerun):
+                if self._observer.after(arguments, flat, self._rerun):
                     function._clear_cache()
             if (theirs := state.value) is not None:
-                theirs(function, args, kwargs, results)
+                theirs(function, args, kwargs, returned)
 
         if self._has_output:
             self._observer.collect(outputs[0])
+        results = tree.unflatten(flat := outputs[self._has_output :])
         with self._guard:
             if self._observer.is_wanted():
                 state = api._post_hook_state
                 replaced = state.get_local()
                 state.set_local(hook)
-        return outputs[-1]
+        return results
 
 
 class _Outputs:
     """A pytree node around a launch's outputs, which unflattens to its results alone."""
 
-    def __init__(self, outputs: list[Any], executable: Observed) -> None:
-        self.flattened = outputs, executable
+    def __init__(self, outputs: list[Any], owner: tuple[Observed, Any]) -> None:
+        self.flattened = outputs, owner
 
 
-jax.tree_util.register_pytree_node(_Outputs, lambda node: node.flattened, Observed.unflatten)
+jax.tree_util.register_pytree_node(
+    _Outputs,
+    lambda node: node.flattened,
+    lambda owner, outputs: owner[0].unflatten(owner[1], outputs),
+)
 
 
 # Lowering

@@ -1,7 +1,7 @@
 """Follows a program's launches from outside: counts steps, and decides what to hold and to read."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,16 @@ from debug_agent.adapters.jax.run import history
 from debug_agent.adapters.jax.run.history import Head, History, Launch
 from debug_agent.adapters.jax.run.launches import Dispatcher, Launches
 from debug_agent.adapters.jax.run.sentinel import Check, Sentinel, on_host
-from debug_agent.adapters.sdk import ROOT, Held, Lease, Probes, Sites, StopRun, TensorKey
+from debug_agent.adapters.sdk import (
+    ROOT,
+    Held,
+    Lease,
+    Probes,
+    ProbeState,
+    Sites,
+    StopRun,
+    TensorKey,
+)
 from debug_agent.diagnosis.nonfinite.origin import LOSS
 
 FIRST_CALLS = 20
@@ -26,24 +35,28 @@ FIXED_PERIOD = 32
 
 
 class Wanted(NamedTuple):
-    """What the rules ask of launches, as long as the same sections are live and due."""
+    """What the rules ask of launches in one step."""
 
-    sections: tuple[object, object]
-    sentinels: Probes
-    replays: Probes
-    batch_dumps: Probes
     loss: bool
+    sentinels: Probes
+    """The `nonfinite` rules with a budget."""
+    replay_bytes: int
+    batch_bytes: int
+    """The `hold_bytes` for a replay, and for a dump of the batch. 0 if no rule would make one."""
 
     @classmethod
-    def of(cls, sites: Sites) -> "Wanted":
-        due = [(state, state.rule) for state in sites.due if state.rule]
+    def of(cls, sites: Sites, step: int) -> "Wanted":
+        ready = [(state, state.rule) for state in sites.live if state.rule and state.may_fire(step)]
+        due = [(state, rule) for state, rule in ready if state in sites.due]
         return cls(
-            (sites.live, sites.due),
+            any(state.rule and needs_loss(state.rule) for state in sites.due),
             tuple(s for s, r in due if r.when == "nonfinite" and r.probe.budget and not r.note),
-            tuple(s for s in sites.live if s.rule and "replay" in s.rule.then),
-            tuple(s for s, rule in due if rule.watches_note(LOSS) and "dump" in rule.then),
-            any(needs_loss(rule) for _, rule in due),
+            _room(s for s, rule in ready if "replay" in rule.then),
+            _room(s for s, rule in due if rule.watches_note(LOSS) and "dump" in rule.then),
         )
+
+
+NOTHING = Wanted(False, (), 0, 0)
 
 
 @dataclass(eq=False)
@@ -57,15 +70,20 @@ class Observers:
     """A rule's `stop` that has to wait for the next launch."""
     unchecked: "tuple[Observer, Head] | None" = None
     """The latest training step, unless all its results have been checked."""
-    _wanted: Wanted | None = None
+    wanted: Wanted = NOTHING
+    _asked_by: object = None
 
-    @property
-    def wanted(self) -> Wanted:
-        sites = self.launches.sites
-        if self._wanted is None or self._wanted.sections != (sites.live, sites.due):
-            self._wanted = Wanted.of(sites)
-            sites.note_compiled_code()
-        return self._wanted
+    def update_wanted(self) -> None:
+        """What is wanted changes only with the sections, a firing, or the end of a cooldown."""
+        sites, step = self.launches.sites, self.launches.steps.number
+        asked_by = sites.live, sites.due, [state.may_fire(step) for state in sites.live]
+        if asked_by != self._asked_by:
+            self._asked_by, self.wanted = asked_by, Wanted.of(sites, step)
+            self.history.budget.limit = self.wanted.replay_bytes or _room(self.wanted.sentinels)
+            if not self.wanted.replay_bytes:
+                self.history.heads.clear()
+            for state in sites.live:
+                state.met_compiled_code = bool(state.probe.budget)
 
     def check_latest(self) -> None:
         """A NaN of the last update has no later loss to show in."""
@@ -73,6 +91,7 @@ class Observers:
             self.unchecked = None
             observer, head = latest
             observer.check(head.launch, head.results, head, thoroughly=True, notes_loss=False)
+        self.sentinel.hurry()
 
 
 class Observer:
@@ -90,7 +109,9 @@ class Observer:
         self._result_sizes: list[int] = []
         self._result_bytes = self._calls = 0
         self._is_local, self._is_checked = True, False
-        self._checked_at = 0
+        self._checked_at = self._period = 0
+        self._batch: list[tuple[int, int, TensorKey]] = []
+        """The position, size and key of each argument that holds data."""
         self._costs: list[float] = []
         """The seconds that the last thorough check took, on this thread and on the reader's."""
         shared.history.has_donation |= any(program.donated)
@@ -103,8 +124,7 @@ class Observer:
         """Whether `after` has anything to do."""
         if self._dispatcher is None:
             return True
-        wanted = self._shared.wanted
-        return not self._dispatcher.is_shared and bool(wanted.loss or wanted.replays)
+        return not self._dispatcher.is_shared and any(s.rule for s in self._launches.sites.live)
 
     def around(self, call: Callable[[], Any], arguments: Any, rerun: compat.Rerun | None) -> Any:
         """For a launch from Python, such as the first, whose arguments can still be copied."""
@@ -126,7 +146,7 @@ class Observer:
                 self._follow(launch, arguments, jax.tree.leaves(results))
         return results
 
-    def after(self, arguments: Any, results: Any, rerun: compat.Rerun | None) -> bool:
+    def after(self, arguments: Any, results: Sequence[Any], rerun: compat.Rerun | None) -> bool:
         """For a launch on JAX's fast path. Returns whether the next one must come from Python."""
         if self._launches.steps.closed:
             return False
@@ -135,7 +155,7 @@ class Observer:
                 self._count_late()
             if self._takes_launch():
                 flat = jax.tree.leaves(arguments)
-                self._follow(self._hold(flat, rerun, copies=False), flat, jax.tree.leaves(results))
+                self._follow(self._hold(flat, rerun, copies=False), flat, results)
         return self._shared.stop is not None
 
     def check(
@@ -148,8 +168,8 @@ class Observer:
     ) -> None:
         """A thorough check reads every watched result that there is room for, and takes a
         checkpoint. Any other reads the loss, and one small result if the loss would not do."""
-        began, shared, others = time.thread_time(), self._shared, self._others[:0]
-        check = Check(launch, self._may_fire(shared.wanted.sentinels), notes_loss=notes_loss)
+        began, shared, others = time.perf_counter(), self._shared, self._others[:0]
+        check = Check(launch, shared.wanted.sentinels, notes_loss=notes_loss)
         # Without the executable, running forward is slow, and here a checkpoint is free.
         if head and (thoroughly or not (launch.rerun or self._history.has_donation)):
             made = self._history.checkpoint(head, self._result_bytes)
@@ -174,8 +194,8 @@ class Observer:
         if head is not None and not thoroughly:
             shared.unchecked = self, head
         if thoroughly:
-            check.seconds.append(time.thread_time() - began)
-            self._checked_at, self._costs = self._launches.steps.number, check.seconds
+            self._costs = check.seconds = [time.perf_counter() - began]
+            self._checked_at, self._period = self._launches.steps.number, 0
         if check.arrays and (check.rules or notes_loss):
             self._launches.recorder.count(check.rules)
             shared.sentinel.submit(check)
@@ -191,12 +211,8 @@ class Observer:
             self._launches.count(self._program)
 
     def _hold(self, arguments: list[Any], rerun: compat.Rerun | None, copies: bool) -> Launch:
-        program, wanted = self._program, self._shared.wanted
-        launch, rules = Launch(program, rerun), self._may_fire(wanted.replays)
-        self._history.budget.limit = _room(rules or wanted.sentinels)
-        if not rules:
-            self._history.heads.clear()
-        elif len(arguments) == len(program.donated):
+        launch = Launch(self._program, rerun)
+        if self._shared.wanted.replay_bytes and len(arguments) == len(self._program.donated):
             if len(self._argument_sizes) != len(arguments):
                 self._argument_sizes = list(map(history.size_of, arguments))
                 self._is_local = all(map(_is_on_this_host, arguments))
@@ -210,8 +226,9 @@ class Observer:
 
     def _takes_launch(self) -> bool:
         """Whether to follow this launch. One with no loss is only checked as the budget allows."""
+        self._shared.update_wanted()
         program, wanted = self._program, self._shared.wanted
-        if not (wanted.loss or wanted.replays):
+        if not (wanted.loss or wanted.replay_bytes):
             return False
         if program.differentiates or self._is_update():
             return True
@@ -223,7 +240,7 @@ class Observer:
             state.checked_calls += self._is_checked
         return self._is_checked or self._dispatcher is not None
 
-    def _follow(self, launch: Launch, arguments: list[Any], results: list[Any]) -> None:
+    def _follow(self, launch: Launch, arguments: list[Any], results: Sequence[Any]) -> None:
         launches, program, wanted = self._launches, self._program, self._shared.wanted
         launch.step, is_due = launches.recorder.readings.ref, self._is_due()
         launches.returned(launch)
@@ -235,15 +252,20 @@ class Observer:
             self._is_local &= all(map(_is_on_this_host, results))
             closed_over = program.jaxpr.consts if program.jaxpr else ()
             self._result_bytes += sum(map(history.size_of, closed_over))
+            for i, name in program.batch.items() if len(arguments) == len(program.donated) else ():
+                x = arguments[i]
+                if getattr(x, "is_fully_addressable", True):
+                    key = TensorKey(ROOT, "input", name, "forward", x.dtype.name, x.shape)
+                    self._batch.append((i, x.nbytes, key))
         self._calls += 1
         head, has_chain = None, wanted.sentinels or self._history.has_donation
         trains = program.differentiates or self._is_update(launch)
         if trains:
             self._shared.unchecked = None
-        if trains and has_chain and self._is_local and self._may_fire(wanted.replays):
+        if trains and has_chain and self._is_local and wanted.replay_bytes:
             head = self._history.advance(launch, results, self._result_bytes)
-        if program.batch and len(arguments) == len(program.donated):
-            self._keep_batch(arguments, _room(self._may_fire(wanted.batch_dumps)))
+        if self._batch and wanted.batch_bytes:
+            self._keep_batch(arguments, wanted.batch_bytes)
         if trains or self._is_checked:
             notes_loss = wanted.loss and not (self._dispatcher and self._dispatcher.has_loss)
             self.check(launch, results, head, is_due, notes_loss and bool(self._losses))
@@ -261,9 +283,10 @@ class Observer:
         """Whether the budget allows a thorough check of this launch."""
         if self._calls < (1 if self._program.differentiates else FIRST_CALLS):
             return True
-        audits = self._launches.sites.audits
-        period = audits.period(sum(self._costs)) if audits.share else FIXED_PERIOD
-        return 0 < period <= abs(self._launches.steps.number - self._checked_at)
+        audits, steps = self._launches.sites.audits, self._launches.steps
+        if (elapsed := abs(steps.number - self._checked_at)) >= self._period:
+            self._period = audits.period(sum(self._costs)) if audits.share else FIXED_PERIOD
+        return 0 < self._period <= elapsed
 
     def _affordable(self) -> tuple[list[Any], Lease | None]:
         """The watched results that fit in half of the room that is left, and their lease."""
@@ -274,24 +297,18 @@ class Observer:
                 size += self._result_sizes[output.position]
         return chosen, Lease.take(budget, size)
 
-    def _may_fire(self, rules: Probes) -> Probes:
-        step = self._launches.steps.number
-        return tuple(state for state in rules if state.may_fire(step))
-
     def _keep_batch(self, arguments: Sequence[Any], room: int) -> None:
         stamp = self._launches.recorder.stamp()
         readings = stamp.readings
-        for position, name in self._program.batch.items():
-            array = arguments[position]
-            used = readings.batch_bytes + array.nbytes
-            if used <= room and getattr(array, "is_fully_addressable", True):
-                key = TensorKey(ROOT, "input", name, "forward", array.dtype.name, array.shape)
-                call = sum(other.path == name for other, _, _ in readings.batch)
-                readings.batch.append((key, call, Held(stamp.columns, partial(_dense, array))))
-                readings.batch_bytes = used
+        for position, size, key in self._batch:
+            if readings.batch_bytes + size <= room:
+                held = Held(stamp.columns, partial(_dense, arguments[position]))
+                call = sum(other.path == key.path for other, _, _ in readings.batch)
+                readings.batch.append((key, call, held))
+                readings.batch_bytes += size
 
 
-def _room(rules: Probes) -> int:
+def _room(rules: Iterable[ProbeState]) -> int:
     return max((state.rule.hold_bytes for state in rules if state.rule), default=0)
 
 

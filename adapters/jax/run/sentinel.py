@@ -5,9 +5,12 @@ reading of the site `<root>`, which the rule then judges as it would any other.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import jax
@@ -17,9 +20,20 @@ from numpy.typing import NDArray
 from debug_agent.adapters.jax.lower.program import Output
 from debug_agent.adapters.jax.run.delivery import Delivery
 from debug_agent.adapters.jax.run.history import Checkpoint, Launch, Suspected
-from debug_agent.adapters.sdk import Lease, Probes, Recorder, RuleEngine, StepReadings, Worker
+from debug_agent.adapters.sdk import (
+    Guard,
+    Lease,
+    Probes,
+    Recorder,
+    RuleEngine,
+    Stamp,
+    StepReadings,
+    Worker,
+)
 
 MAX_PENDING = 4096
+GATHER_SECONDS = 0.05
+"""Reading the results of several quick steps in one go costs less than waking up for each."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +58,13 @@ class Check:
     checkpoint: Checkpoint | None = None
     lease: Lease | None = None
     seconds: list[float] = field(default_factory=list)
-    """The processor time that it has taken on each thread so far."""
+    """The processor time that it has taken on each thread so far, if it is a thorough one."""
 
 
 class Sentinel:
     def __init__(
         self,
+        guard: Guard,
         recorder: Recorder,
         rules: RuleEngine,
         delivery: Delivery,
@@ -57,41 +72,58 @@ class Sentinel:
         trace_back: Callable[[Fault, Callable[[Fault], None]], None],
     ) -> None:
         """`trace_back` finds the first bad launch that has led to a fault, and passes it on."""
+        self._hurry: SimpleQueue[None] = SimpleQueue()
         self._recorder = recorder
+        self._guard = guard
         self._rules = rules
         self._delivery = delivery
         self._reader = reader
         self._trace_back = trace_back
-        self._submitted = self._finished = 0
+        self._pending: deque[Callable[[], None]] = deque()
+        self._is_scheduled = False
         self._is_tracing_back = False
 
     def submit(self, check: Check) -> None:
-        if self._submitted - self._finished >= MAX_PENDING:
-            self._recorder.lose("notes", "launches came faster than their results could be read")
+        if len(self._pending) >= MAX_PENDING:
+            self._recorder.lose("notes")
             return
-        self._submitted += 1
         stamp = self._recorder.stamp()
+        read = partial(self._read, check, stamp)
+        self._recorder.await_result(stamp.readings, self._schedule, read, read)
 
-        def read(_: object) -> None:
-            began = time.thread_time()
-            try:
-                values = [(output, on_host(array)) for output, array in check.arrays]
-            except RuntimeError:  # the launch has failed, or the program has deleted the result
-                self._recorder.lose("notes" if check.notes_loss else None)
-                return
-            finally:
-                self._finished += 1
-            for output, value in values if check.notes_loss else ():
-                for loss in output.losses(value):
-                    self._delivery.note_loss(output.line or "", loss, stamp)
-            if check.rules:
-                self._judge(check, values)
+    def hurry(self) -> None:
+        """Has the pending results read without delay."""
+        if self._is_scheduled:
+            self._hurry.put(None)
+
+    def _schedule(self, arrived: Callable[[None], None], _lost: object) -> None:
+        self._pending.append(partial(arrived, None))
+        if not self._is_scheduled:
+            self._is_scheduled = True
+            self._reader.submit(self._read_pending)
+
+    def _read_pending(self) -> None:
+        with suppress(Empty):
+            self._hurry.get(timeout=GATHER_SECONDS)
+        self._is_scheduled = False
+        for _ in range(len(self._pending)):
+            with self._guard:
+                self._pending.popleft()()
+
+    def _read(self, check: Check, stamp: Stamp, _: object) -> None:
+        began = time.thread_time() if check.seconds else 0
+        try:
+            values = [(output, on_host(array)) for output, array in check.arrays]
+        except RuntimeError:  # the launch has failed, or the program has deleted the result
+            self._recorder.lose("notes" if check.notes_loss else None)
+            return
+        for output, value in values if check.notes_loss else ():
+            for loss in output.losses(value):
+                self._delivery.note_loss(output.line or "", loss, stamp)
+        if check.rules:
+            self._judge(check, values)
+        if check.seconds:
             check.seconds.append(time.thread_time() - began)
-
-        def later(arrived: Callable[[None], None], _lost: object) -> None:
-            self._reader.submit(partial(arrived, None))
-
-        self._recorder.await_result(stamp.readings, later, read, read)
 
     def _judge(self, check: Check, values: Sequence[tuple[Output, NDArray[Any]]]) -> None:
         launch = check.launch
