@@ -1,5 +1,5 @@
-"""The JAX adapter. Tracing leaves taps in the jaxpr (`taps`, `modules`), `compiler` rewrites them
-at lowering, and a hidden argument switches them on or off at each launch (`gate_vectors`)."""
+"""The JAX adapter. A function is traced (`trace`), its jaxpr read (`analyze`) and given the taps
+that probes need (`lower`). Its launches are followed (`run`), and a bad one run again (`replay`)."""
 
 from debug_agent.adapters.jax.api import instrument
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from debug_agent.adapters.jax import compat, sources
 from debug_agent.adapters.jax.lower.abilities import needs_loss
@@ -302,7 +301,7 @@ class Observer:
         readings = stamp.readings
         for position, size, key in self._batch:
             if readings.batch_bytes + size <= room:
-                held = Held(stamp.columns, partial(_dense, arguments[position]))
+                held = Held(stamp.columns, partial(on_host, arguments[position]))
                 call = sum(other.path == key.path for other, _, _ in readings.batch)
                 readings.batch.append((key, call, held))
                 readings.batch_bytes += size
@@ -315,7 +314,3 @@ def _room(rules: Iterable[ProbeState]) -> int:
 def _is_on_this_host(value: Any) -> bool:
     is_spread = isinstance(value, jax.Array) and not value.is_fully_addressable
     return not is_spread or value.is_fully_replicated
-
-
-def _dense(array: Any) -> Any:
-    return np.asarray(on_host(array), order="C")

@@ -4,6 +4,7 @@ This is all that a rule with a budget sees of a compiled program. A bad result i
 reading of the site `<root>`, which the rule then judges as it would any other.
 """
 
+import cmath
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -106,14 +107,15 @@ class Sentinel:
         with suppress(Empty):
             self._hurry.get(timeout=GATHER_SECONDS)
         self._is_scheduled = False
-        for _ in range(len(self._pending)):
-            with self._guard:
-                self._pending.popleft()()
+        with jax.transfer_guard_device_to_host("allow"):
+            for _ in range(len(self._pending)):
+                with self._guard:
+                    self._pending.popleft()()
 
     def _read(self, check: Check, stamp: Stamp, _: object) -> None:
         began = time.thread_time() if check.seconds else 0
         try:
-            values = [(output, on_host(array)) for output, array in check.arrays]
+            values = [(output, _local_part(array)) for output, array in check.arrays]
         except RuntimeError:  # the launch has failed, or the program has deleted the result
             self._recorder.lose("notes" if check.notes_loss else None)
             return
@@ -157,7 +159,7 @@ def first_fault(launch: Launch, values: Sequence[tuple[Output, NDArray[Any]]]) -
     """An inf is a mask or a placeholder, unless it is a loss or the result used to be finite."""
     were_finite = launch.program.were_finite
     for output, value in values:
-        if np.isfinite(value).all():
+        if np.isfinite(value).all() if value.ndim else cmath.isfinite(value.item()):
             were_finite.add(output.position)
         elif output.line is not None or output.position in were_finite or np.isnan(value).any():
             return Fault(launch, output, value)
@@ -165,8 +167,12 @@ def first_fault(launch: Launch, values: Sequence[tuple[Output, NDArray[Any]]]) -
 
 
 def on_host(array: Any) -> NDArray[Any]:
-    """Waits for the device. Of an array that is spread over hosts, it gives this host's part."""
     with jax.transfer_guard_device_to_host("allow"):
-        if getattr(array, "is_fully_addressable", True):
-            return np.asarray(array)
-        return np.concatenate([np.asarray(s.data).ravel() for s in array.addressable_shards])
+        return np.asarray(_local_part(array), order="C")
+
+
+def _local_part(array: Any) -> NDArray[Any]:
+    """Waits for the device. Of an array that is spread over hosts, it gives this host's part."""
+    if getattr(array, "is_fully_addressable", True):
+        return np.asarray(array)
+    return np.concatenate([np.asarray(s.data).ravel() for s in array.addressable_shards])
