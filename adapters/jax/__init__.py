@@ -1,5 +1,5 @@
 """The JAX adapter. A function is traced (`trace`), its jaxpr read (`analyze`) and given the taps
-that probes need (`lower`). Its launches are followed (`run`), and a bad one run again (`replay`)."""
+that probes need (`lower`). Launches are followed (`run`), and bad ones run again (`replay`)."""
 
 from debug_agent.adapters.jax.api import instrument
 
