@@ -135,6 +135,8 @@ class Origin(Observation):
         if (replay := self.replay) and replay.outcome == "repeats":
             if replay.was_given:
                 return "check the labels, masks and weights that this line uses"
+            if replay.op == "gather":
+                return "check the labels or indices against the size of the array that they index"
             if replay.higher_precision == "gone":
                 return "compute that line in higher precision, or scale its operands down"
             return _GUARD_THE_OP

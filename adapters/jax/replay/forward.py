@@ -66,7 +66,7 @@ def _run(
 ) -> Iterator[tuple[Launch, list[Any], Sequence[Any] | None]]:
     """Yields each launch with its arguments and results. The last one is not run."""
     last_user = {source: launch for launch in chain for source, _ in launch.links}
-    results: dict[object, Sequence[Any]] = {}
+    results: dict[Launch | Checkpoint, Sequence[Any]] = {}
     deadline = time.monotonic() + MAX_SECONDS
     for launch in chain:
         given = {i: kept.value for i, kept in launch.kept.items()}
@@ -86,7 +86,7 @@ def _run(
 
 def execute(launch: Launch, arguments: Sequence[Any]) -> Sequence[Any]:
     """Gives the same bits as the first time. It donates only copies."""
-    program, given = launch.program, []
+    program, given = launch.program, list[Any]()
     assert launch.rerun is not None and program.jaxpr is not None
     for x, aval, is_donated in zip(arguments, program.jaxpr.in_avals, program.donated, strict=True):
         if not isinstance(x, jax.Array):

@@ -36,9 +36,6 @@ MAX_WAITING = 2
 DISPATCH_SECONDS = 5.0
 LOSS_COOLDOWN = 100
 OUTSIDE_JIT = "the tensor was computed outside jit, or before the rule could keep its inputs"
-FIND_THE_LAYER = (
-    'to find the layer, add a rule with when = "nonfinite" and no budget, which compiles once more'
-)
 BUSY = "earlier replays were still running"
 
 Seen = tuple[str, str, str, str]
@@ -119,8 +116,7 @@ class Replays:
             with own_work(), _isolated():
                 result = self._replay(seen, launches)
         except Exception as error:  # noqa: BLE001  # a primitive may refuse to run on the host
-            has_taps = any(launch.program.points for launch in launches)
-            result = Replay("not run", _reason(error) + ("" if has_taps else f"; {FIND_THE_LAYER}"))
+            result = Replay("not run", _reason(error))
         self._recorder.replayed(readings, result)
         self._waiting.pop(0)
 

@@ -12,7 +12,7 @@ from debug_agent.adapters.jax import compat, sources
 from debug_agent.adapters.jax.lower.abilities import needs_loss
 from debug_agent.adapters.jax.lower.program import Program
 from debug_agent.adapters.jax.run import history
-from debug_agent.adapters.jax.run.history import Head, History, Launch
+from debug_agent.adapters.jax.run.history import Head, History, Kept, Launch
 from debug_agent.adapters.jax.run.launches import Dispatcher, Launches
 from debug_agent.adapters.jax.run.sentinel import Check, Sentinel, on_host
 from debug_agent.adapters.sdk import (
@@ -22,8 +22,10 @@ from debug_agent.adapters.sdk import (
     Probes,
     ProbeState,
     Sites,
+    StepRef,
     StopRun,
     TensorKey,
+    lease_to_hold,
 )
 from debug_agent.diagnosis.nonfinite.origin import LOSS
 
@@ -180,9 +182,8 @@ class Observer:
             results, others = check.checkpoint.results, self._others
         elif thoroughly:
             others, check.lease = self._affordable()
-        elif self._program.differentiates and not (
-            head and self._losses and not launch.missing_because
-        ):
+        is_covered = head and self._losses and not launch.missing_because
+        if self._program.differentiates and not (others or is_covered):
             others = [o for o in self._others[:1] if o.size <= history.SMALL_BYTES]
         others = [o for o in others if check.rules and not history.is_deleted(results[o.position])]
         arrays = [results[output.position] for output in others]
@@ -298,13 +299,18 @@ class Observer:
 
     def _keep_batch(self, arguments: Sequence[Any], room: int) -> None:
         stamp = self._launches.recorder.stamp()
-        readings = stamp.readings
-        for position, size, key in self._batch:
-            if readings.batch_bytes + size <= room:
-                held = Held(stamp.columns, partial(on_host, arguments[position]))
-                call = sum(other.path == key.path for other, _, _ in readings.batch)
-                readings.batch.append((key, call, held))
-                readings.batch_bytes += size
+        kept = [
+            (key, Kept(arguments[position], lease))
+            for position, size, key in self._batch
+            if (lease := lease_to_hold(size, room))
+        ]
+        stamp.readings.batch.append(partial(_for_dump, kept, stamp.columns))
+
+
+def _for_dump(
+    batch: Iterable[tuple[TensorKey, Kept]], columns: tuple[StepRef, int, int]
+) -> list[tuple[TensorKey, Held]]:
+    return [(key, Held(columns, partial(on_host, kept.value))) for key, kept in batch]
 
 
 def _room(rules: Iterable[ProbeState]) -> int:

@@ -315,4 +315,5 @@ def test_a_healthy_program_raises_no_fault(watch, program, probe):
     assert watch.values(sql) == [(40, True)]
     sql = "SELECT count(DISTINCT step) FROM stats WHERE tensor = 'update'"
     assert watch.values(sql) == [40 if probe else 0]
-    assert [rule["note"] for rule in watch.status()["rules"] if rule["name"] == "nan"] == [None]
+    (note,) = (rule["note"] for rule in watch.status()["rules"] if rule["name"] == "nan")
+    assert note == "with a budget, it does not look inside compiled code"

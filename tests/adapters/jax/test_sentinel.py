@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import lax
 from jax.experimental import serialize_executable
 
@@ -20,7 +21,7 @@ from debug_agent.adapters.core.rules.stop import StopRun
 from debug_agent.adapters.core.session import session
 from debug_agent.adapters.jax import compat, instrument
 from debug_agent.agent import presets
-from tests.adapters.jax.models import Stack, X, descent, weights_of
+from tests.adapters.jax.models import Normed, Stack, X, descent, weights_of
 from tests.adapters.jax.test_portable import sharded
 from tests.adapters.jax.test_replay import line_with, verdict
 from tests.harness import PATIENCE
@@ -157,6 +158,20 @@ def test_a_label_out_of_range_is_found_behind_a_donated_state(watch, label, devi
     assert (verdict(watch)["step"], verdict(watch)["op"]) == (9, "gather")
 
 
+def test_a_donated_model_with_random_keys_is_run_forward(watch):
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, shift):
+        loss, gradients = nnx.value_and_grad(lambda m: jnp.log(m(X) + shift).mean())(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    optimizer = nnx.Optimizer(model := Normed(), optax.sgd(0.01, 0.9), wrt=nnx.Param)
+    watch(RARE_COPIES, model)
+    for shift in (9.0, 9.0, 9.0, 9.0, -9.0):
+        step(model, optimizer, shift)
+    assert [(at, replay["op"]) for at, replay in replays(watch)] == [(4, "log")]
+
+
 def two_tables(weights, row, shift):
     """A NaN in the gradient of `rare` reaches the loss only when its row is used again."""
     return jnp.sqrt(weights["rare"][row] * shift).sum() + (weights["usual"] ** 2).sum()
@@ -266,7 +281,7 @@ def test_a_state_that_is_too_large_gets_its_step_and_a_way_to_go_on(watch):
     ((at, replay),) = replays(watch)
     assert (at, verdict(watch)["step"], replay["outcome"]) == (3, 3, "not run")
     assert "hold_bytes" in replay["reason"]
-    assert 'when = "nonfinite"' in replay["reason"]
+    assert "remove `budget`" in str(verdict(watch))
 
 
 def test_a_donated_state_of_which_only_one_copy_fits_is_replayed(watch):
