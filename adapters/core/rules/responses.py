@@ -129,7 +129,8 @@ class Responses:
         self._deferred.append(_Deferred(rule, firing, dumps_late))
         if "stop" in rule.then and self._resolver.world_size == 1:  # no other rank has to agree
             self.stopper.want(0, f"rule {rule.name}: {finding.message}", rule.stop_seconds)
-        suspect = self.suspect(state, steps[-1], finding) if "replay" in rule.then else None
+        may_replay = steps and "replay" in rule.then
+        suspect = self.suspect(state, steps[-1], finding) if may_replay else None
         if suspect is not None and not suspect.readings.is_replayed:
             self._replay(suspect)
 

@@ -81,8 +81,9 @@ class Sentinel:
         self._reader = reader
         self._trace_back = trace_back
         self._pending: deque[Callable[[], None]] = deque()
-        self._is_scheduled = False
-        self._is_tracing_back = False
+        self._is_scheduled = self._is_tracing_back = False
+        self._held_back: deque[StepReadings] = deque()
+        """The steps that wait to be judged until a fault has been traced back."""
 
     def submit(self, check: Check) -> None:
         if len(self._pending) >= MAX_PENDING:
@@ -124,6 +125,11 @@ class Sentinel:
                 self._delivery.note_loss(output.line or "", loss, stamp)
         if check.rules:
             self._judge(check, values)
+        if self._is_tracing_back:  # or the rule would fire on this loss, and not where it began
+            stamp.readings.await_results(1)
+            self._held_back.append(stamp.readings)
+            if not self._is_tracing_back:
+                self._release()
         if check.seconds:
             check.seconds.append(time.thread_time() - began)
 
@@ -153,6 +159,12 @@ class Sentinel:
             self._rules.settle(patience=5)
         finally:
             self._is_tracing_back = False
+            self._release()
+
+    def _release(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._held_back.popleft().await_results(-1)
 
 
 def first_fault(launch: Launch, values: Sequence[tuple[Output, NDArray[Any]]]) -> Fault | None:
