@@ -275,13 +275,14 @@ def test_what_is_kept_alive_stays_within_hold_bytes(watch, options):
 
 def test_a_state_that_is_too_large_gets_its_step_and_a_way_to_go_on(watch):
     watch(with_nan_rule(presets.DEFAULT, NAN_RULE + "\nhold_bytes = 16"))
-    step, weights = descent(lambda w, x: jnp.sqrt(w * x).sum(), donate_argnums=0), jnp.ones(8)
+    root = jax.named_scope("root")(jnp.sqrt)
+    step, weights = descent(lambda w, x: root(w * x).sum(), donate_argnums=0), jnp.ones(8)
     for number in range(6):
         weights, _ = step(weights, float(number != 3))
     ((at, replay),) = replays(watch)
     assert (at, verdict(watch)["step"], replay["outcome"]) == (3, 3, "not run")
     assert "hold_bytes" in replay["reason"]
-    assert "remove `budget`" in str(verdict(watch))
+    assert "remove `budget`" in watch.agent.cli("why", "--run", watch.run, code=1).stdout
 
 
 def test_a_donated_state_of_which_only_one_copy_fits_is_replayed(watch):
