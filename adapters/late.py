@@ -45,7 +45,7 @@ def _attach(request: Mapping[str, Any]) -> dict[str, str]:
         return {"refusal": IN_LOCKSTEP}
     runtime = session.open(request["run"])
     runtime.address = Address.parse(request["address"])
-    if not (refusal := IN_LOCKSTEP * runtime.sites.needs_lockstep()):
+    if not (refusal := IN_LOCKSTEP if runtime.frameworks.needs_lockstep() else ""):
         counts = [adapter.join_late() for adapter in runtime.frameworks.adapters.values()]
         runtime.steps.join_late(next((count for count in counts if count is not None), None))
         refusal = runtime.connect()
@@ -58,7 +58,7 @@ def _attach(request: Mapping[str, Any]) -> dict[str, str]:
 def _detach() -> dict[str, str]:
     if (runtime := session.runtime) is None or runtime.steps.closed:
         return {"done": "not attached"}
-    if runtime.sites.needs_lockstep() or _is_one_of_several_jax_hosts():
+    if runtime.frameworks.needs_lockstep() or _is_one_of_several_jax_hosts():
         return {"refusal": IN_LOCKSTEP}
     _close()
     return {"done": "detached", "run": runtime.resolver.identity.run}

@@ -25,7 +25,7 @@ actions = ["stats", "dump"]
 limit = {STEPS}
 """
 
-# Each measured tensor lengthens XLA's compilation, so this watches less than the default config.
+# On XLA the default config reads only the loss. This rule reads the blocks, and so finds the layer.
 XLA_CONFIG = """
 [rule.nan]
 when = "nonfinite"

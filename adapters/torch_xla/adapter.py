@@ -47,7 +47,6 @@ class XlaAdapter(Adapter, Subscriber):
             runtime.guard.report,
         )
         runtime.tensors.copies_are_traced = True
-        runtime.sites.needs_lockstep = self._needs_lockstep
         torch_adapter.measurer.queues["xla"] = self._queue
         torch_adapter.events.subscribe(self)
         with runtime.guard:
@@ -162,7 +161,7 @@ class XlaAdapter(Adapter, Subscriber):
             self.runtime.steps.stop_audits()
             self.runtime.sites.note_compiled_code()
 
-    def _needs_lockstep(self) -> bool:
+    def needs_lockstep(self) -> bool:
         """Assumes that there are other hosts until the XLA runtime is up and can tell."""
         alone = self.runtime.resolver.world_size == 1
         return bool(xla_runtime.is_spmd()) and not (alone and self._is_runtime_up())
@@ -214,7 +213,7 @@ class XlaAdapter(Adapter, Subscriber):
 
 
 def _is_ready(tensor: Tensor) -> bool:
-    return compat.has_data(tensor) and not spmd.is_spread(tensor)
+    return compat.has_data(tensor) and not spmd.is_sharded(tensor)
 
 
 def _device_of(tensors: list[Tensor]) -> str:

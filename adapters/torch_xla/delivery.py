@@ -69,7 +69,7 @@ def _fetch(tensors: list[Tensor]) -> dict[int, Tensor | spmd.LocalShards]:
     on_host: dict[int, Tensor | spmd.LocalShards] = {}
     if xla_runtime.is_spmd():
         compat.wait_for_device("")
-        on_host = {id(t): spmd.LocalShards(t) for t in tensors if spmd.is_spread(t)}
+        on_host = {id(t): spmd.LocalShards(t) for t in tensors if spmd.is_sharded(t)}
     whole = [tensor for tensor in tensors if id(tensor) not in on_host]
     on_host.update(zip(map(id, whole), compat.to_host(whole), strict=True))
     return on_host

@@ -55,7 +55,7 @@ def tiling(
     return counts, list(tiles.values())
 
 
-def is_spread(tensor: Tensor) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     """True if the tensor is sharded, so that torch_xla would run a gather graph to read it."""
     return compat.sharding_text(tensor) not in ("", "{replicated}")
 

@@ -115,8 +115,6 @@ class Sites:
         self.slots = Slots()
         self.discovers = True
         """Whether models that were not given to `attach` become sites when they run."""
-        self.needs_lockstep: Callable[[], bool] = lambda: False
-        """For an adapter to replace. It is asked before each step."""
         self.in_lockstep = False
         self._enabled_by_rules: set[str] = set()
         self.on_ignored: Callable[[Site], None] = lambda site: None
@@ -197,9 +195,9 @@ class Sites:
             current = set(self.probes)
             self._coverages = {k: v for k, v in self._coverages.items() if current.issuperset(k[0])}
 
-    def select(self, identity: Identity, step: int) -> bool:
+    def select(self, identity: Identity, step: int, in_lockstep: bool) -> bool:
         """Sets the gates for `step`. Returns whether any site may need other hooks or taps."""
-        self.in_lockstep = self.needs_lockstep()
+        self.in_lockstep = in_lockstep
         is_audited = self.audits.is_due(step) and not self.in_lockstep
         if (situation := (identity, self.in_lockstep, is_audited)) == self._selected_for:
             return False

@@ -81,6 +81,10 @@ class AdapterMethods:
         """None until the framework's distributed runtime is up."""
         return None
 
+    def needs_lockstep(self) -> bool:
+        """Whether all hosts of the run must trace the same program. Asked before each step."""
+        return False
+
     def is_helper_process(self) -> bool:
         """Whether this process only serves a rank, as a data-loading worker does."""
         return False

@@ -53,6 +53,9 @@ class Frameworks:
             self.adapters = {**self.adapters, name: adapter}
             self.states[name] = "active"
 
+    def needs_lockstep(self) -> bool:
+        return any(adapter.needs_lockstep() for adapter in self.adapters.values())
+
     def adopt(self, model: object, name: str) -> bool:
         """False makes `attach` raise, so it needs all adapters to work and refuse the model."""
         with self._guard:

@@ -201,7 +201,7 @@ class Steps:
             for state in (s for s in self._rules.states if s.rule.when == "rank_drift"):
                 state.off_reason = NOT_IN_STEP * (self.source != self._shared_source)
                 self._sites.reconsider()
-        if self._sites.select(self._resolver.identity, step):
+        if self._sites.select(self._resolver.identity, step, self._frameworks.needs_lockstep()):
             self._frameworks.each(lambda adapter: adapter.rebind())
 
     def identify(self) -> None:
@@ -231,7 +231,7 @@ class Steps:
 
     def _select_again(self) -> None:
         with self.lock:
-            if self._sites.select(self._resolver.identity, self.number):
+            if self._sites.select(self._resolver.identity, self.number, self._sites.in_lockstep):
                 self._frameworks.each(lambda adapter: adapter.rebind())
 
     def _open_step(self, overdue: bool = False) -> None:

@@ -20,7 +20,7 @@ class Binding:
     sites: dict[TracedSite, Site]
     members: dict[TracedSite, Member]
     holders: list[weakref.ref[nn.Module]]
-    naming: int
+    names_version: int
 
 
 class Bindings:
@@ -39,7 +39,7 @@ class Bindings:
         binding = known.get(key)
         if (
             binding is None
-            or binding.naming != self._models.naming
+            or binding.names_version != self._models.naming
             or any(holder() is None for holder in binding.holders)  # its id has been reused
         ):
             if len(known) >= MAX_BINDINGS:
@@ -51,7 +51,7 @@ class Bindings:
     def review(self) -> None:
         for layout, known in list(self._known.items()):
             for binding in list(known.values()):
-                if layout in self._known and binding.naming == self._models.naming:
+                if layout in self._known and binding.names_version == self._models.naming:
                     self._review(layout, binding)
 
     def _review(self, layout: GraphLayout, binding: Binding) -> None:

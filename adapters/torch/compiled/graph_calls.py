@@ -156,8 +156,8 @@ class GraphCall:
                     (request, site, call), mark = awaited, self.layout.marks[index]
                     path = mark.paths[max(position, ~position)]
                     slot = site.slots[mark.gradient_kind, path, "backward"]
-                    spread = mark.spreads.get(position)
-                    whole = spread.around(tensor) if spread else tensor
+                    sharding = mark.shardings.get(position)
+                    whole = sharding.rebuild(tensor) if sharding else tensor
                     self._shared.visits.record(request, site, slot, call, whole)
 
     def _request(self, mark: Mark) -> SiteRequest | None:
@@ -215,7 +215,7 @@ class GraphCall:
             self._inputs(site, asked, visit, mark, named)
         else:
             extras = tuple(self._value(o, tensors) for o in mark.operands) if tensors else ()
-            visits.outputs(visit, outputs := _spread_again(mark, named), extras)
+            visits.outputs(visit, outputs := _as_dtensors(mark, named), extras)
             if "unit_peaks" in asked.tensors:
                 current_adapter("torch").peaks.record(site, outputs)
         if (request := asked.tensors.get(mark.gradient_kind)) is not None:
@@ -238,9 +238,9 @@ class GraphCall:
         if request.hold_bytes and not any(map(self._shared.is_measured_by_kernel, named.values())):
             with eager_compat.unobserved():
                 named = {p: x if _is_wrapper(x) else x.clone() for p, x in named.items()}
-            self._shared.visits.inputs(visit, (), _spread_again(mark, named))
+            self._shared.visits.inputs(visit, (), _as_dtensors(mark, named))
             return
-        for path, tensor in _spread_again(mark, named).items():
+        for path, tensor in _as_dtensors(mark, named).items():
             slot = site.slots["input", path, visit.phase]
             self._shared.visits.record(request, site, slot, visit.call, tensor)
 
@@ -264,9 +264,9 @@ def _is_wrapper(tensor: Tensor) -> bool:
     return type(tensor) not in (Tensor, TapTensor) and eager_compat.is_wrapper_subclass(tensor)
 
 
-def _spread_again(mark: Mark, named: dict[str, Tensor]) -> dict[str, Tensor]:
-    for position, spread in mark.spreads.items() if named else ():
-        named[mark.paths[position]] = spread.around(named[mark.paths[position]])
+def _as_dtensors(mark: Mark, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    for position, sharding in mark.shardings.items() if named else ():
+        named[mark.paths[position]] = sharding.rebuild(named[mark.paths[position]])
     return named
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from debug_agent.adapters.torch.compiled.spreads import Spread
+from debug_agent.adapters.torch.compiled.dtensors import Sharding
 
 
 @dataclass(eq=False)
@@ -51,7 +51,7 @@ class Mark:
     """True if the mark is played before the graph is called."""
     inputs: dict[int, int] = field(default_factory=dict)
     """Maps a tensor's position to a graph input, if its gradient is computed outside the graph."""
-    spreads: dict[int, Spread] = field(default_factory=dict)
+    shardings: dict[int, Sharding] = field(default_factory=dict)
     """By position, the tensors that are the local parts of DTensors."""
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from debug_agent.adapters.sdk import current_adapter
 from debug_agent.adapters.torch import compat as eager_compat
-from debug_agent.adapters.torch.compiled import compat, inductor, spreads
+from debug_agent.adapters.torch.compiled import compat, dtensors, inductor
 from debug_agent.adapters.torch.compiled.graph_calls import GraphCall, GraphCalls
 from debug_agent.adapters.torch.cuda.taps import TapTensor
 from debug_agent.adapters.torch.modules.views import window_on
@@ -136,7 +136,7 @@ def tap(
             for position in wanted:
                 graph_call.await_gradient(mark, position, tensors[position])
     elif not eager_compat.in_backward():  # where a checkpoint's body is traced a second time
-        (MEASURE if capturable else TAP)([spreads.for_tap(tensor) for tensor in tensors], mark)
+        (MEASURE if capturable else TAP)([dtensors.for_tap(tensor) for tensor in tensors], mark)
         for position in wanted:
             _trace_gradient(
                 MEASURE_GRADIENT if capturable else TAP_GRADIENT, tensors[position], mark, position
@@ -160,11 +160,11 @@ def _trace_gradient(op: Any, tensor: Tensor, mark: int, position: int) -> None:
     if len(marks) > 1:
         return
     fired, version = False, eager_compat.version_of(tensor)
-    placements = spreads.placements_of(tensor)
+    placements = dtensors.placements_of(tensor)
 
     def record(gradient: Tensor) -> None:
-        is_alike = spreads.placements_of(gradient) == placements
-        op(spreads.for_tap(gradient), marks, positions if is_alike else [~p for p in positions])
+        is_alike = dtensors.placements_of(gradient) == placements
+        op(dtensors.for_tap(gradient), marks, positions if is_alike else [~p for p in positions])
 
     def hook(gradient: Tensor | None) -> None:
         nonlocal fired

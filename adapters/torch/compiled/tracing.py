@@ -11,8 +11,8 @@ from debug_agent.adapters.torch import compat as eager_compat
 from debug_agent.adapters.torch.compiled import compat, ops, variables
 from debug_agent.adapters.torch.compiled.arming import Arming
 from debug_agent.adapters.torch.compiled.compat import Translator
+from debug_agent.adapters.torch.compiled.dtensors import Sharding
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, TracedSite
-from debug_agent.adapters.torch.compiled.spreads import Spread
 from debug_agent.adapters.torch.compiled.variables import Variable
 from debug_agent.adapters.torch.graphs.listing import UNLISTED
 from debug_agent.adapters.torch.measure.shards import is_spread
@@ -125,8 +125,8 @@ class GraphTrace:
         differentiated = []
         for position, leaf in enumerate(found):
             node = leaf.proxy.node
-            if is_spread(leaf.example) and (spread := Spread.of(leaf.example)):
-                mark.spreads[position] = spread
+            if is_spread(leaf.example) and (sharding := Sharding.of(leaf.example)):
+                mark.shardings[position] = sharding
             if not leaf.example.requires_grad:
                 continue
             if compat.has_compiled_autograd():

@@ -82,7 +82,6 @@ def test_a_nan_loss_fires_the_rule_and_why_gives_the_edit_that_finds_the_layer(w
     assert watched == {"compilation": 0, "execution": unwatched["execution"]}
     assert watch.values("SELECT step FROM events WHERE kind = 'rule'") == [5]
     said = watch.agent.cli("why", "--store", watch.agent.url, "--run", watch.run, code=None).stdout
-    print(said)
     assert "The loss became NaN" in said
     assert "remove `budget`" in said
 

@@ -212,7 +212,6 @@ def test_a_nan_inside_a_graph_fires_the_rule_and_changes_nothing(watch):
     assert run(program) == expected
     assert watch.status()["problems"] == []
     verdict = why(watch.agent.store(), watch.run)
-    print(watch.agent.cli("why", "--store", watch.agent.url, "--run", watch.run, code=None).stdout)
     assert (verdict.fault["kind"], verdict.fault["step"]) == ("nan", 5)
 
 

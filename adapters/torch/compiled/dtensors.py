@@ -10,7 +10,7 @@ from debug_agent.adapters.torch import compat
 from debug_agent.adapters.torch.measure import shards
 
 
-class Spread(NamedTuple):
+class Sharding(NamedTuple):
     """What it takes to rebuild a DTensor from its local tensor."""
 
     mesh: Any
@@ -19,31 +19,31 @@ class Spread(NamedTuple):
     stride: tuple[int, ...]
 
     @classmethod
-    def of(cls, example: Any) -> "Spread | None":
+    def of(cls, example: Any) -> "Sharding | None":
         """None if the sizes are dynamic, since a local tensor does not tell the global shape."""
         if not all(type(size) is int for size in (*example.shape, *example.stride())):
             return None
         return cls(example.device_mesh, example.placements, example.shape, example.stride())
 
-    def around(self, local: Tensor) -> Tensor:
+    def rebuild(self, local: Tensor) -> Tensor:
         """Rebuilds the DTensor. Runs no collective."""
         if compat.is_wrapper_subclass(local):  # a backend that has kept it whole
             return local
         make = sys.modules["torch.distributed.tensor"].DTensor.from_local
         with compat.grad_mode(False):
-            spread: Tensor = make(
+            whole: Tensor = make(
                 local, self.mesh, self.placements, shape=self.shape, stride=self.stride
             )
-        return spread
+        return whole
 
 
 def for_tap(tensor: Tensor) -> Tensor:
     """The tensor, detached; of a DTensor, the local tensor, which our custom ops can take."""
     if not shards.is_spread(tensor):
         return tensor.detach()
-    spread: Any = tensor.detach()
+    whole: Any = tensor.detach()
     with torch.no_grad():
-        local: Tensor = spread.to_local()
+        local: Tensor = whole.to_local()
     return local
 
 
