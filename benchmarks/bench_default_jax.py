@@ -124,7 +124,7 @@ def main() -> None:
                 compare(
                     f"{name}: {model.__doc__} Processor time, over turns of {STEPS} steps",
                     ready(turns),
-                    rounds=10,
+                    rounds=8,
                     calls=1,
                     warm_up=None,
                     targets={DEFAULT: 1.05},

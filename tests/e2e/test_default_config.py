@@ -66,7 +66,7 @@ def test_the_default_config_never_stops_a_job():
 
 @pytest.mark.parametrize("dumps", [False, True])
 def test_only_a_dump_adds_a_callback_on_the_path_for_accelerators(agent, dumps):
-    agent.write(presets.DEFAULT.replace('"replay"]', '"dump"]' if dumps else '"replay"]'))
+    agent.write(f'[rule.nan]\nwhen = "nonfinite"\nthen = ["{"dump" if dumps else "replay"}"]')
     env = {"DEBUG_AGENT_PORTABLE": "1", "JAX_PLATFORMS": "cpu"}
     printed = agent.run(sys.executable, agent.script(JAX), env=env)
     assert printed.stdout == f"{dumps}\n"
