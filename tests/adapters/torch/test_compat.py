@@ -235,6 +235,19 @@ def test_frames_can_be_left_to_python(spy):
     assert compiled == [inner.__code__]
 
 
+def test_dynamo_is_asked_about_forward_hooks_by_keyword(spy):
+    asked = spy(dynamo.HAS_HOOKS, lambda module, **kwargs: kwargs)
+    (layer := nn.Sequential(nn.Tanh())).compile(backend="eager")
+    layer(torch.ones(1))
+    assert all(kwargs == {"check_forward_hooks": True} for kwargs in asked)
+    assert asked or torch.__version__ < "2.13"  # earlier releases need not ask
+
+
+def test_the_wrapper_of_torch_compile_is_recognised():
+    assert compat.is_compile_wrapper(torch.compile(layer := nn.Tanh(), backend="eager"))
+    assert not compat.is_compile_wrapper(layer)
+
+
 def test_the_frame_that_runs_optimizer_hooks():
     optimizer, seen = torch.optim.SGD([torch.ones(1)]), []
     optimizer.register_step_post_hook(lambda *_: seen.append(sys._getframe(1).f_code))
