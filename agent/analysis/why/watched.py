@@ -102,7 +102,7 @@ def _checked(run: RunReader, compiled: list[str], checks_loss: bool) -> Iterator
     calls = sum(counts.calls for counts in run.counts)
     if (checked := sum(counts.checked_calls for counts in run.counts)) < calls:
         share = 100 * checked // calls or ("under 1" if checked else 0)
-        yield f"the output of {share}% of the calls without a loss ({checked} of {calls})"
+        yield f"the output of {share}% of the calls without a loss ({checked} of about {calls})"
 
 
 def silent_sections(run: RunReader) -> dict[str, str]:
