@@ -245,7 +245,7 @@ def test_a_wrong_pattern_is_reported_though_the_loss_was_checked(run):
 @pytest.mark.parametrize(("checked", "share"), [(1, "under 1%"), (399, "99%"), (400, None)])
 def test_the_share_of_calls_that_were_checked_is_given_unless_it_is_all(run, checked, share):
     run.start(RULE).counts("rule", "nan", state="watching", calls=400, checked_calls=checked)
-    said = f"the output of {share} of the calls without a loss ({checked} of 400)"
+    said = f"the output of {share} of the calls without a loss ({checked} of about 400)"
     assert run.why().checked == ([said] if share else [])
 
 
