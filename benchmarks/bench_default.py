@@ -1,46 +1,105 @@
-"""What `debug-agent run` costs with no config: whole training steps, with AdamW."""
+"""What `debug-agent run` costs with no config, in processor time over all threads.
 
+The bare loop and the watched one each have a process, and take turns. A figure is the mean of the
+turns' ratios, so it includes the periodic audits. `python -m benchmarks.bench_default NAME...` runs
+only some of the loops.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
+from typing import NamedTuple
 
-import torch
-
-from benchmarks import workloads
-from benchmarks.measure import Step, Variant, compare, watching
+from benchmarks.measure import QUICK, Step, compare, ready, watching
 from debug_agent import adapters
 from debug_agent.agent import presets
 
-DEFAULT = "the default config"
-START_UP_STEPS = 6
-"""In its first and fifth update, `training_loop` reads every weight."""
+BARE, DEFAULT = "bare", "the default config"
+FIRST_STEPS = 2 if QUICK else 22
+"""Not timed. They compile, and hold the audits that draw on the allowance of two seconds."""
 
 
-def main() -> None:
-    work = workloads.distilgpt2()
-    optimizer = torch.optim.AdamW(work.model.parameters(), 1e-6)
+class Loop(NamedTuple):
+    function: str
+    steps: int
+    """In one turn."""
+    target: float
+    is_portable: bool = False
+    """Whether it takes the accelerators' path."""
 
-    def step() -> None:
-        work.step()
-        optimizer.step()
 
-    with watching() as watch:
+LOOPS = {
+    "distilgpt2": Loop("torch_loops.distilgpt2", 2, 1.01),
+    "llama": Loop("torch_loops.llama", 8, 1.03),
+    "llama-portable": Loop("torch_loops.llama", 8, 1.05, is_portable=True),
+    "rollout": Loop("torch_loops.rollout", 100, 1.05),
+    "mlp": Loop("torch_loops.mlp", 300, 1.15),
+    "resnet18": Loop("torch_loops.resnet18", 12, 1.03),
+    "vae": Loop("torch_loops.vae", 30, 1.05),
+    "flax": Loop("jax_loops.deep_mlp", 32, 1.05),
+    "flax-decoder": Loop("jax_loops.donated_decoder", 32, 1.05),
+}
 
-        @contextmanager
-        def attached() -> Iterator[Step]:
-            watch(presets.DEFAULT, work.model, run="bench")
-            for _ in range(START_UP_STEPS):
-                work.rehearse(step)
-            assert adapters.flush()
-            yield step
-            assert watch.status()["dropped"] == 0
-            adapters.detach()
 
+def serve(name: str, variant: str) -> None:
+    """For each line of input, takes a turn, and prints the processor time of a step."""
+    module, function = (loop := LOOPS[name]).function.split(".")
+    build = getattr(import_module(f"benchmarks.{module}"), function)
+    if variant == DEFAULT:
+        adapters.attach(required=True)
+    step = build()
+    for _ in range(FIRST_STEPS):
         step()
-        variants: dict[str, Variant] = {"bare": partial(nullcontext, step), DEFAULT: attached}
-        title = f"{work.title}, and AdamW"
-        compare(title, variants, rounds=12, calls=4, warm_up=None, targets={DEFAULT: 1.05})
+    print(build.__doc__, flush=True)
+    for _ in sys.stdin:
+        began = time.process_time()
+        for _ in range(loop.steps):
+            step()
+        print((time.process_time() - began) / loop.steps, flush=True)
+
+
+@contextmanager
+def served(name: str, variant: str, seconds: list[float]) -> Iterator[tuple[str, Step]]:
+    """The loop's title, and a function that has it take a turn and adds its time to `seconds`."""
+    command = [sys.executable, "-m", "benchmarks.bench_default", "--serve", name, variant]
+    environment = os.environ | {"DEBUG_AGENT_PORTABLE": str(int(LOOPS[name].is_portable))}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
+        assert process.stdin and process.stdout
+        orders, answers = process.stdin, process.stdout
+
+        def turn() -> None:
+            print(file=orders, flush=True)
+            seconds.append(float(answers.readline()))
+
+        yield answers.readline().strip(), turn
+
+
+def main(names: list[str]) -> None:
+    seconds: list[float] = []
+    with watching() as watch:
+        watch.agent.edit(presets.DEFAULT)
+        for name in names or LOOPS:
+            with ExitStack() as stack:
+                title, bare = stack.enter_context(served(name, BARE, seconds))
+                _, watched = stack.enter_context(served(name, DEFAULT, seconds))
+                compare(
+                    f"{name}: {title} Turns of {LOOPS[name].steps} steps",
+                    ready({BARE: bare, DEFAULT: watched}),
+                    rounds=40,
+                    calls=1,
+                    warm_up=None,
+                    targets={DEFAULT: LOOPS[name].target},
+                    clock=partial(sum, seconds),
+                    average=statistics.fmean,
+                )
 
 
 if __name__ == "__main__":
-    main()
+    serve(*sys.argv[2:]) if sys.argv[1:2] == ["--serve"] else main(sys.argv[1:])

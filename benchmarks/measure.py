@@ -15,6 +15,7 @@ from pathlib import Path
 from debug_agent import adapters
 from tests.harness import Agent, Watch
 
+Average = Callable[[list[float]], float]
 Step = Callable[[], object]
 Variant = Callable[[], AbstractContextManager[Step]]
 """Sets things up, gives the function to time, and cleans up. Only that function is timed."""
@@ -31,7 +32,7 @@ class Result:
     ratio: float
     low: float
     high: float
-    """`low` to `high` is a 95% bootstrap interval for the median of the rounds' ratios."""
+    """`low` to `high` is a 95% bootstrap interval for the average of the rounds' ratios."""
 
 
 @contextmanager
@@ -61,8 +62,12 @@ def compare(
     warm_up: Callable[[Step], object] | None = operator.call,
     targets: Mapping[str, float] | None = None,
     clock: Callable[[], float] = time.perf_counter,
+    average: Average = statistics.median,
 ) -> dict[str, Result]:
-    """Prints each variant's time over the first one's, and whether it is within its target."""
+    """Prints each variant's time over the first one's, and whether it is within its target.
+
+    The median ignores disturbed rounds. Give the mean as `average` if rare work has to count.
+    """
 
     def turn(name: str) -> float:
         with variants[name]() as function:
@@ -81,7 +86,7 @@ def compare(
             times[name].append(turn(name))
             times[base].append(turn(base))
             ratios[name].append(times[name][-1] / statistics.fmean(times[base][-2:]))
-    results = {name: _result(times[name], ratios[name], chance) for name in variants}
+    results = {name: _result(times[name], ratios[name], chance, average) for name in variants}
     print(f"\n{title} ({rounds} rounds of {calls})")
     for name, result in results.items():
         spread = f"{result.ratio:8.3f}x ({result.low:.3f} to {result.high:.3f})"
@@ -128,6 +133,8 @@ def judge(met: bool, target: str) -> str:
     return f"target {target}: {'met' if met else 'MISSED'}"
 
 
-def _result(own: list[float], ratios: list[float], chance: random.Random) -> Result:
-    medians = sorted(statistics.median(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
-    return Result(statistics.median(own), statistics.median(ratios), medians[25], medians[974])
+def _result(
+    own: list[float], ratios: list[float], chance: random.Random, average: Average
+) -> Result:
+    resampled = sorted(average(chance.choices(ratios, k=len(ratios))) for _ in range(1000))
+    return Result(average(own), average(ratios), resampled[25], resampled[974])

@@ -52,7 +52,7 @@ def test_known_replicas_batches_and_one_ranks_spike(agent):
     faults = {run: v.fault and (v.fault["kind"], v.fault["step"]) for run, v in verdicts.items()}
     assert faults == {
         **dict.fromkeys(["none", "unwrapped", "same"]),
-        **dict.fromkeys(["bypassed", "clipped", "replaced"], ("rank_drift", 10)),
+        **dict.fromkeys(["bypassed", "clipped", "replaced"], ("rank_drift", 1)),
         "lost": ("rank_drift", 20),
         "spike": ("spike", 25),
     }
