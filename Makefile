@@ -62,7 +62,8 @@ QUICK_TESTS := compatibility diagnosis test_docs.py test_layout.py e2e/test_prot
 	agent/cli/test_commands.py agent/cli/test_reference.py \
 	agent/ui/test_views.py agent/ui/test_arrays.py adapters/native \
 	$(patsubst %,adapters/core/test_%.py,api clock frames outbox patches) \
-	$(patsubst %,adapters/torch/test_%.py,compat modules steps) rules/test_loss.py
+	$(patsubst %,adapters/torch/test_%.py,compat modules steps) rules/test_loss.py \
+	rules/test_transparency.py
 JAX_QUICK_TESTS := compat explain
 test-quick: setup
 	$(BIN)/pytest $(IN_PARALLEL) $(addprefix tests/,$(QUICK_TESTS))

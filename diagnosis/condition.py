@@ -41,7 +41,7 @@ class Condition:
     """In place of `defaults` for a rule with the key `note`. None if it cannot watch a note."""
     needs: ClassVar[str] = ""
     """For a kind that watches no site: what `status` says is missing while it sees nothing."""
-    cools_itself: ClassVar[bool] = False
+    per_subject_cooldown: ClassVar[bool] = False
     """Whether it applies `cooldown` to each subject apart, so that none silences another."""
     context: ClassVar[frozenset[str]] = frozenset()
     """Kinds of tensor that it watches beside `tensors`, only to explain a finding."""

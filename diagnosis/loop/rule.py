@@ -16,4 +16,4 @@ class Kind(Condition):
     evidence = Mistake
     defaults: ClassVar[dict[str, Any]] = {"checks": list(CHECKS)}
     needs = "update by a PyTorch optimizer"
-    cools_itself = True
+    per_subject_cooldown = True

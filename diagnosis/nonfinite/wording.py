@@ -105,7 +105,7 @@ class Origin(Observation):
         elif self.replay:
             yield from self._replayed(self.replay)
         elif (rule := self.budgeted) and rule.replays:
-            yield "No replay ran: nothing of this step had been kept, or the process ended first."
+            yield "No replay ran: the step is compiled or was not kept, or the process ended first."
         elif rule:
             yield f'No replay ran: the rule {rule.name} does not have "replay" in its `then`.'
         if self.tensor == "weight" and self.inputs_finite:

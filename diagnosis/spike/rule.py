@@ -43,7 +43,7 @@ class Kind(Condition):
         "window": 20,
     }
     note_defaults: ClassVar[dict[str, Any]] = {"factor": 10, "window": 20}
-    reads_statistics = reads_healthy_steps = cools_itself = True
+    reads_statistics = reads_healthy_steps = per_subject_cooldown = True
 
     def __init__(self, rule: wire.Rule) -> None:
         super().__init__(rule)

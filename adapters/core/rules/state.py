@@ -40,7 +40,9 @@ class RuleState(ProbeState):
 
     def may_fire(self, step: int) -> bool:
         cooling = self.fired_at is not None and 0 <= step - self.fired_at <= self.rule.cooldown
-        return self.firings < self.rule.limit and (self.rule.kind.cools_itself or not cooling)
+        return self.firings < self.rule.limit and (
+            self.rule.kind.per_subject_cooldown or not cooling
+        )
 
     def suspects(self, reading: Columns) -> bool:
         return bool(self.condition.suspects(reading).any())

@@ -33,8 +33,8 @@ OVERDUE_STEPS = 5
 """A step is overdue once it has taken both that long, and as long as that many usual steps."""
 MAX_SAMPLE_SECONDS = 30.0
 
-_STATM = Path("/proc/self/statm")
-_HAS_STATM = _STATM.exists()
+_STATM = "/proc/self/statm"
+_HAS_STATM = Path(_STATM).exists()
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -175,6 +175,10 @@ def _collectives() -> str:
 
 
 def _resident_bytes() -> int:
-    """Catching OSError here would also swallow a TimeoutError from a signal handler."""
-    with _STATM.open("rb", buffering=0) as file:
-        return int(file.read(256).split()[1]) * _PAGE_BYTES
+    """A file object would cost more than the reading does. Catching OSError here would also swallow
+    a TimeoutError from a signal handler."""
+    statm = os.open(_STATM, os.O_RDONLY)
+    try:
+        return int(os.read(statm, 256).split()[1]) * _PAGE_BYTES
+    finally:
+        os.close(statm)

@@ -39,7 +39,7 @@ class Bindings:
         binding = known.get(key)
         if (
             binding is None
-            or binding.names_version != self._models.naming
+            or binding.names_version != self._models.names_version
             or any(holder() is None for holder in binding.holders)  # its id has been reused
         ):
             if len(known) >= MAX_BINDINGS:
@@ -51,7 +51,7 @@ class Bindings:
     def review(self) -> None:
         for layout, known in list(self._known.items()):
             for binding in list(known.values()):
-                if layout in self._known and binding.names_version == self._models.naming:
+                if layout in self._known and binding.names_version == self._models.names_version:
                     self._review(layout, binding)
 
     def _review(self, layout: GraphLayout, binding: Binding) -> None:
@@ -76,4 +76,6 @@ class Bindings:
                 sites[traced], members[traced] = member.hooks.site, member
                 if traced.line and not member.call_order:
                     models.locate(member, traced.line)
-        return Binding(sites, members, [weakref.ref(holder) for holder in holders], models.naming)
+        return Binding(
+            sites, members, [weakref.ref(holder) for holder in holders], models.names_version
+        )

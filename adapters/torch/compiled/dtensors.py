@@ -39,7 +39,7 @@ class Sharding(NamedTuple):
 
 def for_tap(tensor: Tensor) -> Tensor:
     """The tensor, detached; of a DTensor, the local tensor, which our custom ops can take."""
-    if not shards.is_spread(tensor):
+    if not shards.is_dtensor(tensor):
         return tensor.detach()
     whole: Any = tensor.detach()
     with torch.no_grad():

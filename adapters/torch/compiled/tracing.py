@@ -15,7 +15,7 @@ from debug_agent.adapters.torch.compiled.dtensors import Sharding
 from debug_agent.adapters.torch.compiled.marks import GraphLayout, Mark, TracedSite
 from debug_agent.adapters.torch.compiled.variables import Variable
 from debug_agent.adapters.torch.graphs.listing import UNLISTED
-from debug_agent.adapters.torch.measure.shards import is_spread
+from debug_agent.adapters.torch.measure.shards import is_dtensor
 from debug_agent.adapters.torch.modules.ops import LIBRARY
 
 NOT_PLAIN = "in a compiled graph, tensor subclasses other than DTensor get no tap"
@@ -115,7 +115,7 @@ class GraphTrace:
         extras: list[Variable] | None = None,
     ) -> None:
         everything = variables.tensors_in(self._output, value)
-        found = [x for x in everything if variables.is_plain(x.example) or is_spread(x.example)]
+        found = [x for x in everything if variables.is_plain(x.example) or is_dtensor(x.example)]
         if len(found) < len(everything):
             traced.skip_reason = NOT_PLAIN
         self.on_xla = self.on_xla or any(t.example.device.type == "xla" for t in found)
@@ -125,7 +125,7 @@ class GraphTrace:
         differentiated = []
         for position, leaf in enumerate(found):
             node = leaf.proxy.node
-            if is_spread(leaf.example) and (sharding := Sharding.of(leaf.example)):
+            if is_dtensor(leaf.example) and (sharding := Sharding.of(leaf.example)):
                 mark.shardings[position] = sharding
             if not leaf.example.requires_grad:
                 continue
@@ -136,7 +136,7 @@ class GraphTrace:
             else:
                 differentiated.append(position)
         examples = [proxy.node.meta.get("example_value") for proxy in proxies]
-        capturable = traced.is_capturable and not any(map(is_spread, examples))
+        capturable = traced.is_capturable and not any(map(is_dtensor, examples))
         self._add(mark, proxies, differentiated, capturable and ops.can_capture(examples))
 
     def _is_unused_input(self, node: fx.Node) -> bool:

@@ -74,8 +74,8 @@ def scan(
             cells -= cells  # so that a second reading does not count again
             mean = tl.where(low == high, low, total / finite.to(tl.float64))
             m2 = tl.where(low == high, m2, squares - total * mean)
-            is_spread = (tl.maximum(-low, high) > 2.0**-40) & (m2 * 16 > squares)
-            is_exact = (squares < INF) & (is_spread | (low == high))
+            is_dtensor = (tl.maximum(-low, high) > 2.0**-40) & (m2 * 16 > squares)
+            is_exact = (squares < INF) & (is_dtensor | (low == high))
     if is_exact == 0:
         finite, nan, zeros, hashed, low, high, mean, m2 = _careful(
             pointer, sizes, strides, byte_values, start, end, cells, may_count, is_large

@@ -4,9 +4,9 @@ On the host that is one native call. On a device it is one `cat` and one copy to
 stock ops, and the answer comes when the device gets there.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from debug_agent.adapters.torch.measurer import Measurer
 
 OnBad = Callable[[dict[int, Tensor], sdk.Stamp], None]
 """Gets the tensors that are not finite, on the host and by position, and when they were seen."""
+_KIND = attrgetter("device", "dtype", "layout")
 
 
 class _Copy:
@@ -28,7 +29,8 @@ class _Copy:
     def __init__(self, values: dict[int, Tensor], streams: Streams) -> None:
         self.streams = streams
         self._shapes = {at: value.shape for at, value in values.items()}
-        flat = [value if value.dim() == 1 else value.reshape(-1) for value in values.values()]
+        pairs = zip(values.values(), self._shapes.values(), strict=True)
+        flat = [value if len(shape) == 1 else value.reshape(-1) for value, shape in pairs]
         self._flat = tensors.dense_copy(flat[0] if len(flat) == 1 else torch.cat(flat), "cpu")
         self.event: Any = streams.mark(streams.current())
 
@@ -71,12 +73,16 @@ class FiniteChecks:
             return
         if tensors.is_xla(first) or self._measurer.is_captured(first):
             return
-        groups: defaultdict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = defaultdict(dict)
-        for at, value in enumerate(values):
-            if value is not None and value.layout is torch.strided and tensors.has_values(value):
-                groups[value.device, value.dtype][at] = value
+        present = {at: value for at, value in enumerate(values) if value is not None}
+        groups = dict.fromkeys(map(_KIND, present.values()), present)
+        if len(groups) > 1:
+            groups = {
+                kind: {at: x for at, x in present.items() if _KIND(x) == kind} for kind in groups
+            }
         stamp = self._recorder.stamp()
-        for (device, _), group in groups.items():
+        for (device, _, layout), group in groups.items():
+            if layout is not torch.strided or device.type == "meta":
+                continue
             streams = self._measurer.streams[device]
             was_idle = is_loss and streams.is_idle()
             with compat.unobserved():

@@ -22,6 +22,7 @@ MAX_VECTOR = 1 << 14
 """The size of the largest bias or norm's weight that counts as small."""
 MAX_MATRIX, MAX_MATRICES = 1 << 12, 8
 """The same for other shapes. Few are taken, since on a device each costs an op."""
+MAX_WEIGHTS = 4
 _PLAIN = frozenset({Tensor, nn.Parameter, type(None)})
 _GRAD, _IS_LEAF = attrgetter("grad"), attrgetter("is_leaf")
 
@@ -57,29 +58,35 @@ class SmallParameters(Subscriber):
     def gradients(self) -> list[Tensor | None]:
         weights = self._look_up()
         # The `grad` of a weight that is no leaf, as under `functional_call`, would warn.
-        return self._cut(list(map(_GRAD, weights))) if all(map(_IS_LEAF, weights)) else []
+        return self._readable(list(map(_GRAD, weights))) if all(map(_IS_LEAF, weights)) else []
 
     def weights(self) -> list[Tensor | None]:
-        return self._cut(list(self._look_up()))
+        """Only the first few: an update that makes a NaN rarely spares many parameters, and the
+        next loss shows it anyway."""
+        values = self._readable(list(self._look_up(MAX_WEIGHTS)))
+        return [x if x is not None and tensors.has_values(x) else None for x in values]
 
-    def _look_up(self) -> list[Tensor]:
+    def _look_up(self, most: int | None = None) -> list[Tensor]:
         """It loops in native code, through `map`."""
         models = self._models
-        if (key := (models.naming, models.parameter_changes, len(models.members))) != self._key:
+        if (
+            key := (models.names_version, models.parameter_changes, len(models.members))
+        ) != self._key:
             self._key, found = key, list(self._choose())[::-1]
             self._modules, self._names = [s.module for s, _ in found], [s.name for s, _ in found]
             self.places = [place for _, place in found]
             self._columns = [n for n, (small, at) in enumerate(found) if at.path != small.name]
-        weights = compat.look_up_parameters(map(call, self._modules), self._names)
+        weights = compat.look_up_parameters(map(call, self._modules[:most]), self._names)
         if weights is None:  # a module or a parameter is gone
             self._key, self._columns = None, []
         return weights or []
 
-    def _cut(self, values: list[Tensor | None]) -> list[Tensor | None]:
+    def _readable(self, values: list[Tensor | None]) -> list[Tensor | None]:
+        """Puts a local shard in place of a DTensor, and a column in place of a large tensor."""
         if not _PLAIN.issuperset(map(type, values)):
             values = [x if type(x) in _PLAIN else compat.local_tensor(x) for x in values]
         for at in self._columns:
-            if (whole := values[at]) is not None:
+            if at < len(values) and (whole := values[at]) is not None:
                 with compat.unobserved():
                     is_usable = tensors.can_copy(whole) and whole.numel()
                     first: Any = (slice(MAX_VECTOR), *[0] * (whole.dim() - 1))

@@ -15,7 +15,7 @@ class Parts(list[tuple[Tensor, Shard | None]]):
     """What a rank holds of one array, as slices that get a row each. It can stand for a tensor."""
 
 
-def is_spread(tensor: object) -> bool:
+def is_dtensor(tensor: object) -> bool:
     """Whether it is a DTensor, but not torch_xla's subclass, which that adapter splits."""
     module = sys.modules.get("torch.distributed.tensor")
     is_one = module is not None and isinstance(tensor, getattr(module, "DTensor", ()))
@@ -27,7 +27,7 @@ def local_part(tensor: Tensor) -> tuple[Tensor, Shard | None] | None:
 
     The `Shard` is None if the local tensor is not a slice of the whole, as with `Partial`.
     """
-    if not is_spread(tensor):
+    if not is_dtensor(tensor):
         return None
     spread: Any = tensor
     with compat.grad_mode(False):
@@ -65,7 +65,7 @@ def place_of(
 
 def has_replicas(tensor: Tensor, stages: int = 1) -> bool:
     """Whether it is a DTensor over all ranks of its stage, of which several hold the same part."""
-    if not is_spread(tensor):
+    if not is_dtensor(tensor):
         return False
     spread: Any = tensor
     along = zip(spread.placements, spread.device_mesh.shape, strict=True)

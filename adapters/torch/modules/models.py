@@ -56,7 +56,7 @@ class Models:
         self.members: dict[int, Member] = {}
         """By the module's id, since a module may define `__eq__`. Parents come before children."""
         self.scopes_track_ops = False
-        self.naming = 0
+        self.names_version = 0
         """Rises whenever a module may have become another site."""
         self.parameter_changes = 0
         """Rises whenever one of our modules is given a parameter."""
@@ -92,7 +92,7 @@ class Models:
             self._name_all()
             return
         # No other name changes. Keep this path cheap: a loss module may be made anew in each step.
-        self.naming += counts_steps
+        self.names_version += counts_steps
         self._name(root, name, self._models[-1], None, {})
         self._fit([(self.members[id(m)], m) for m in root.modules() if id(m) in self.members])
 
@@ -149,7 +149,7 @@ class Models:
             return
         if compat.is_replicated(around, member.model.stages or 1):
             member.model.is_replicated = True
-            self.naming += 1
+            self.names_version += 1
 
     def locate(self, member: Member, line: str) -> None:
         """Notes a module's first call: its place in the order of calls, and the calling line."""
@@ -273,7 +273,7 @@ class Models:
     def _name_all(self) -> None:
         before, self._stale = dict(self.members), False
         self.members.clear()
-        self.naming += 1
+        self.names_version += 1
         for model in self._living():
             if (root := model.root()) is not None:
                 self._name(root, model.name, model, None, before)

@@ -60,7 +60,7 @@ class Parameters(Subscriber):
         self._before_update: dict[int, list[tuple[Target, Tensor, Tensor | Parts]]] = {}
         """By the id of a running optimizer: weights, with copies from which `update` is found."""
         self._first_buffers: sdk.WeakKeys[sdk.ProbeState, int] = sdk.WeakKeys()
-        """For a `nonfinite` rule, the `Models.naming` at which it saw the buffers start."""
+        """For a `nonfinite` rule, the `names_version` at which it saw the buffers start."""
         self._examined: sdk.WeakKeys[Optimizer, bool] = sdk.WeakKeys()
         """Whether all of an optimizer's state belongs to parameters that we know."""
 
@@ -82,9 +82,9 @@ class Parameters(Subscriber):
         self.measure([(t, tied.value(w)) for t, w in self._new(found)], "weight", "forward")
         self._hook_gradients(optimizers)
         # `nonfinite` sees the buffers once as they start, to tell masks from those that turn bad.
-        naming, first = self._models.naming, self._first_buffers
-        buffers = self.find("buffer", lambda s: not _is_nonfinite(s) or first.get(s) != naming)
-        first.update((s, naming) for target, _ in buffers for s in target.request.probes)
+        version, first = self._models.names_version, self._first_buffers
+        buffers = self.find("buffer", lambda s: not _is_nonfinite(s) or first.get(s) != version)
+        first.update((s, version) for target, _ in buffers for s in target.request.probes)
         self.measure(self._new(buffers), "buffer", "forward")
 
     def gradients_final(self, optimizer: Optimizer) -> None:
@@ -205,7 +205,13 @@ class Parameters(Subscriber):
         states = frozenset(s for s in self._sites.reading if kind in s.probe.tensors and wanted(s))
         if not states:
             return []
-        key = kind, states, self._models.naming, self._models.parameter_changes, self._ties.changes
+        key = (
+            kind,
+            states,
+            self._models.names_version,
+            self._models.parameter_changes,
+            self._ties.changes,
+        )
         if (targets := self._targets.get(key)) is None:
             if len(self._targets) >= MAX_CACHED_CHOICES:
                 self._targets.clear()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from debug_agent.adapters import sdk
 from debug_agent.adapters.torch import compat
-from debug_agent.adapters.torch.measure.shards import Parts, is_spread, local_part
+from debug_agent.adapters.torch.measure.shards import Parts, is_dtensor, local_part
 from debug_agent.adapters.torch.modules.models import Models
 from debug_agent.adapters.torch.training.events import Backward, Subscriber
 from debug_agent.adapters.torch.training.parameters import Parameters, Target
@@ -175,7 +175,7 @@ class Unclipped(Subscriber):
     def _is_averaged_in_backward(self, target: Target, weight: Tensor) -> bool:
         member = self._models.member_at(target.site)
         is_replicated = member is not None and member.model.is_replicated
-        return self._resolver.world_size <= 1 or is_replicated or is_spread(weight)
+        return self._resolver.world_size <= 1 or is_replicated or is_dtensor(weight)
 
 
 def _version(weight: Tensor) -> tuple[int, int] | None:

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from debug_agent.adapters.native import DTYPES, _kernel, summarize, summarize_array
+from debug_agent.adapters.native._kernel import HostReader
 from debug_agent.protos.dtypes import numpy_dtype
 from debug_agent.protos.histogram import Histogram
 from debug_agent.protos.summary import Summary
@@ -112,3 +113,13 @@ def test_a_checksum_depends_on_the_order():
 def test_bad_arguments(address, dtype):
     with pytest.raises(ValueError, match=r"no memory|DTYPES"):
         summarize(address, 1, dtype, False, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+def test_the_quick_check_finds_exactly_the_arrays_that_are_not_finite(dtype):
+    own, chance = numpy_dtype(dtype), np.random.default_rng(0)
+    arrays = [np.full(size, ml_dtypes.finfo(own).max, own) for size in chance.integers(1, 99, 60)]
+    for array in arrays[::2]:
+        array[chance.integers(len(array))] = chance.choice([np.nan, np.inf, -np.inf])
+    reader = HostReader(np.ndarray, lambda x, _: (x.ctypes.data, DTYPES[dtype], x.shape), lambda: 1)
+    assert reader.nonfinite([*arrays, None]) == list(range(0, 60, 2))

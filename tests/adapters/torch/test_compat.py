@@ -396,3 +396,41 @@ def test_attaching_does_not_import_dynamo():
     env = {"DEBUG_AGENT_ADDRESS": "unix:no-such.sock", "DEBUG_AGENT_STRICT": "1"}
     done = subprocess.run([sys.executable, "-c", source], env=env, capture_output=True, text=True)
     assert done.stdout == "False\n", done.stderr
+
+
+def test_anomaly_mode_calls_the_stack_reader_as_it_numbers_each_node(monkeypatch):
+    numbers, modules = [], []
+
+    def read_stack():
+        numbers.append(compat.sequence_number() - 1)
+        modules.append(list(compat.running_modules()))
+        assert compat.count_module_calls(9) == 2
+        return []
+
+    model, x = nn.Sequential(nn.Tanh()), torch.ones(2, requires_grad=True)
+    monkeypatch.setattr(*compat.anomaly_stack_reader(), read_stack)
+    with torch.autograd.set_detect_anomaly(True, check_nan=False):
+        node = model(x).grad_fn
+    assert (numbers[0], modules[0]) == (compat.node_number(node), [model[0], model])
+    assert compat.node_number(node.next_functions[0][0]) == compat.LEAF_NUMBER
+
+
+def test_whole_powers_are_told_from_roots():
+    x = torch.ones(2, requires_grad=True)
+    nodes = [x.square().grad_fn, x.pow(0.5).grad_fn, x.pow(x).grad_fn, x.sqrt().grad_fn]
+    assert list(map(compat.is_whole_power, nodes)) == [True, False, False, False]
+
+
+def test_autocast_dtypes():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert compat.autocast_dtypes() == {"cpu": torch.bfloat16}
+    assert compat.autocast_dtypes() == {}
+
+
+def test_parameters_are_looked_up_until_one_is_gone():
+    layer = nn.Linear(1, 1)
+    (found,) = compat.look_up_parameters([layer], ["bias"])
+    assert found is layer.bias
+    layer.bias = None
+    assert compat.look_up_parameters([layer], ["bias"]) is None
+    assert compat.look_up_parameters([None], ["bias"]) is None

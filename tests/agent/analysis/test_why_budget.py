@@ -79,7 +79,7 @@ def test_a_bad_loss_is_sure_once_a_replay_has_named_the_op(run):
     ("config", "replay", "reason"),
     [
         (RULE, Replay("not run", "the weights are sharded"), "could not run: the weights are"),
-        (RULE, None, "No replay ran: nothing of this step had been kept"),
+        (RULE, None, "No replay ran: the step is compiled or was not kept"),
         (RULE.replace(', "replay"', ""), None, 'the rule nan does not have "replay"'),
     ],
 )

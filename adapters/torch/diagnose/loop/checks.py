@@ -28,8 +28,9 @@ FOR_EACH_OPTIMIZER = (Uncleared, NeverStepped, NoUpdate, StateReset, WithoutGrad
 MAX_OPTIMIZERS = 16
 MAX_CHANGES = 100_000
 MAX_PARAMETERS_STORED = 100
-FIRST_STEPS, WINDOW_STEPS = 256, 32
-"""A rule with a budget checks a training's first steps, and later as many windows as fit."""
+FIRST_WINDOWS, FIRST_SECONDS, WINDOW_STEPS = 2, 2.0, 32
+"""A rule with a budget checks the first windows and seconds of a training, and then as many
+windows as fit."""
 
 
 class _Followed:
@@ -56,6 +57,7 @@ class LoopChecks(Subscriber):
         """The rules that check this step."""
         self._chosen_under: object = None
         self._steps_in_training = 0
+        self._began = 0.0
         self._seconds = 0.0
         """How long the checks have taken in the last window."""
         self._sites, self._rules = runtime.sites, runtime.rules
@@ -85,9 +87,12 @@ class LoopChecks(Subscriber):
         if place and self._chosen_under is self._sites.due:
             return
         if not place and self._seconds:
-            self._period = self._sites.audits.period(self._seconds / WINDOW_STEPS) or 1
+            self._period = self._sites.audits.period(self._seconds / WINDOW_STEPS, part=0.25) or 1
             self._seconds = 0
-        fits = window * WINDOW_STEPS < FIRST_STEPS or window % self._period == 0
+        if window == 0:
+            self._began = time.monotonic()
+        is_early = window < FIRST_WINDOWS or time.monotonic() < self._began + FIRST_SECONDS
+        fits = is_early or window % self._period == 0
         self._chosen_under = due = self._sites.due
         checking = (s for s in due if s.rule and s.rule.checks and not s.is_shadow)
         self._states = tuple(state for state in checking if fits or not state.probe.budget)

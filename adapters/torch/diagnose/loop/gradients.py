@@ -24,8 +24,14 @@ class _FollowsOneGradient(Check):
         self._last = found and (found[0], id(found[1]), compat.version_of(found[1]))
 
     def is_untouched(self, optimizer: Optimizer) -> bool:
-        found = first_with_gradient(optimizer) if self._last else None
-        return bool(found and self._last == (found[0], id(found[1]), compat.version_of(found[1])))
+        if self._last is None:
+            return False
+        weights = weights_of(optimizer)[self._last[0] :]
+        gradient = gradient_of(weights[0]) if weights else None
+        return gradient is not None and self._last[1:] == (
+            id(gradient),
+            compat.version_of(gradient),
+        )
 
 
 class Uncleared(_FollowsOneGradient):

@@ -128,8 +128,8 @@ class StateReset(Check):
         ):
             return  # it keeps none, as plain SGD
         loop, kind, weight = self.loop, type(optimizer).__name__, weights_of(optimizer)[0]
-        # The next model of a sweep may get the same ids, but not the same `naming`.
-        key = kind, id(weight), loop.models.naming
+        # The next model of a sweep may get the same ids, but another `names_version`.
+        key = kind, id(weight), loop.models.names_version
         is_reset = self._was_empty and (key in loop.resets or (not loop.resets and loop.is_resumed))
         resets = loop.resets[key] = loop.resets.get(key, 0) + 1 if is_reset and number == 1 else 0
         if resets == PATIENCE:
