@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from operator import attrgetter, getitem
 from types import CodeType, FrameType, NoneType, SimpleNamespace
 from typing import Any, TypeVar
@@ -41,6 +41,7 @@ _tracing_state = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 LEAF_NUMBER = 2**64 - 1
 """The `node_number` of every node that accumulates into a leaf."""
+_node_attributes: dict[tuple[type, str], list[str]] = {}
 _PARAMETERS = attrgetter("_parameters")
 _CALL = nn.Module._call_impl.__code__
 
@@ -104,21 +105,23 @@ def saved_hooks_remover() -> tuple[object, str]:
     return torch._C._autograd, "_pop_saved_tensors_default_hooks"
 
 
-@cache
-def _attributes(node_type: Any, prefix: str) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith(prefix)]
+def _attributes(node: Any, prefix: str) -> list[str]:
+    """Cached by the node's type, since `dir` is slow."""
+    if (key := (type(node), prefix)) not in _node_attributes:
+        _node_attributes[key] = [name for name in dir(node) if name.startswith(prefix)]
+    return _node_attributes[key]
 
 
 def has_saved_hooks(node: Any) -> bool:
     """Needs `TELLS_SAVED_HOOKS`."""
-    raw = (getattr(node, name) for name in _attributes(type(node), "_raw_saved_"))
+    raw = (getattr(node, name) for name in _attributes(node, "_raw_saved_"))
     every = (x for held in raw for x in (held if isinstance(held, tuple) else [held]))
     return any(saved.unpack_hook is not None for saved in every)
 
 
 def saved_by(node: Any) -> dict[str, Any]:
     """What an autograd node has kept for the backward pass, by the names in its op's schema."""
-    names = _attributes(type(node), "_saved_")
+    names = _attributes(node, "_saved_")
     saved = {name.removeprefix("_saved_"): getattr(node, name) for name in names}
     # Negative integers come back unsigned.
     return {key: x - 2**64 if type(x) is int and x >= 2**63 else x for key, x in saved.items()}

@@ -111,7 +111,7 @@ class LossCode(Subscriber):
     def watch(self) -> None:
         """Hooks those nodes outside the models whose backward op can make a NaN or inf."""
         for at, node in enumerate(self._nodes):
-            if _is_risky(type(node)) and not compat.is_whole_power(node):
+            if _is_risky(type(node).__name__) and not compat.is_whole_power(node):
                 describe = partial(self._backward_fault, list(map(type, self._nodes)), at)
                 self._handles.append(node.register_hook(partial(self._node_ran, describe)))
                 if len(self._handles) >= MAX_WATCHED:
@@ -166,7 +166,7 @@ class LossCode(Subscriber):
         if verdict.was_inherited or (verdict.was_given and part == "model"):
             # The graph does not show the op, as when that needs no gradient.
             return Replay("not run", phase="forward", site=site) if site else None
-        found = Replay("repeats", "", op_name(type(node)), "forward", frames=frames)
+        found = Replay("repeats", "", op_name(type(node).__name__), "forward", frames=frames)
         found = found._replace(operands=verdict.operands, was_given=verdict.was_given)
         return found._replace(part="loss") if part == "loss" else found._replace(site=site)
 
@@ -200,13 +200,13 @@ class LossCode(Subscriber):
     def _backward_fault(self, types: list[type], at: int) -> Replay:
         frames = self._lines.of(types, at).frames
         return Replay(
-            "repeats", op=op_name(types[at]), phase="backward", part="loss", frames=frames
+            "repeats", op=op_name(types[at].__name__), phase="backward", part="loss", frames=frames
         )
 
 
 @cache
-def _is_risky(node_type: Any) -> bool:
-    return not _KEEP_GRADIENTS_FINITE.fullmatch(node_type.__name__)
+def _is_risky(node_name: str) -> bool:
+    return not _KEEP_GRADIENTS_FINITE.fullmatch(node_name)
 
 
 def _walk(loss: Tensor, goes_on: Callable[[int], bool], limit: int) -> list[Any]:

@@ -32,9 +32,9 @@ class Verdict(NamedTuple):
 
 
 @cache
-def op_name(node_type: Any) -> str:
+def op_name(node_name: str) -> str:
     """`aten.log_softmax` for `LogSoftmaxBackward0`. A custom Function keeps its class's name."""
-    plain = re.sub(r"Backward\d*$", "", node_type.__name__)
+    plain = re.sub(r"Backward\d*$", "", node_name)
     words = re.sub("(?<=[a-z])(?=[A-Z])", "_", plain).lower()
     return f"aten.{words}" if hasattr(torch.ops.aten, words) else plain
 
@@ -46,7 +46,7 @@ def judge_node(node: Any, saved: dict[str, Any] | None) -> Verdict:
     operands = [x for k, x in saved.items() if isinstance(x, Tensor) and not k.startswith("result")]
     result, is_exact = saved.get("result"), True
     if result is None:
-        result, is_exact = _run_again(op_name(type(node)), saved)
+        result, is_exact = _run_again(op_name(type(node).__name__), saved)
     results = [x for _, x in sdk.leaves(result, Tensor)]
     made_bad = any(map(is_bad, results))
     if results and is_exact and not made_bad:
@@ -58,7 +58,9 @@ def judge_node(node: Any, saved: dict[str, Any] | None) -> Verdict:
     if not is_computed and (passes_inf_on or not made_bad):
         return Verdict()
     was_given = bool(bad) and not any(x.requires_grad for x in bad)
-    was_inherited = any(is_computed) or bool(_ONLY_PASS_IT_ON.fullmatch(op_name(type(node))))
+    was_inherited = any(is_computed) or bool(
+        _ONLY_PASS_IT_ON.fullmatch(op_name(type(node).__name__))
+    )
     return Verdict(True, False, describe(operands), was_given, was_inherited)
 
 
