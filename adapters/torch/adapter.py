@@ -1,6 +1,7 @@
 """Puts the parts of the PyTorch adapter together."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,7 +12,9 @@ from torch import Tensor, nn
 
 from debug_agent.adapters.sdk import (
     Adapter,
+    Cause,
     Later,
+    Observation,
     Placement,
     Probes,
     Runtime,
@@ -67,17 +70,18 @@ class TorchAdapter(Adapter):
         self._may_read = True
         """Whether any site may be read in this step, so that there is state to clear at its end."""
         self.events = events = TrainingEvents(guard)
-        self.measurer = measurer = Measurer(runtime)
+        # Weakly, since the cycle would pass through native code, which gc cannot see.
+        own = weakref.proxy(self)
+        self.measurer = measurer = Measurer(runtime, lambda seen: own._causes(seen))
         self._fallbacks = Fallbacks(guard, runtime.tensors, measurer)
         reader = measurer.native if measurer.reads_host else None
         self._visits = visits = Visits(self._fallbacks, compat.FOR_NATIVE_CODE, reader, recorder)
         self._calls = calls = OpenCalls(recorder, runtime.frameworks, self.start_timer)
         self._attention = Attention(visits)
         self._ops = ops = Ops(guard, sites, visits, calls, self._attention)
-        self.peaks = peaks = UnitPeaks(visits, measurer)
+        self.peaks = peaks = UnitPeaks(visits, measurer, lambda site: own._models.around(site))
         new_hooks = partial(ModuleHooks, guard, visits, calls, ops, peaks)
         self._models = models = Models(sites, new_hooks)
-        peaks.around = models.around
         on_undo(models.close)
         keep_fast_paths(runtime.frameworks.patches, guard, models.site_of)
         ties, scalers = Ties(), Scalers(runtime, events)
@@ -85,7 +89,6 @@ class TorchAdapter(Adapter):
         on_undo(optimizers.close)
         together = measurer.rings.together
         self._parameters = Parameters(runtime, models, ties, visits, together, optimizers.living)
-        measurer.causes_of = partial(causes, visits, self._parameters.weights_of)
         self._unclipped = unclipped = Unclipped(runtime, self._parameters, models, ties)
         self._outermost = outermost = Outermost(runtime, models, events)
         on_undo(outermost.close)
@@ -93,19 +96,13 @@ class TorchAdapter(Adapter):
         nan_watch = NanWatch(runtime, models, measurer, visits, operands)
         self._postmortem = nan_watch.postmortem
         peeks = Peeks(recorder, measurer)
+        backward = BackwardHooks(guard, steps, runtime.frameworks.patches, events)
+        losses = Losses(runtime.notes, recorder, measurer, operands)
+        loop = LoopChecks(runtime, models, optimizers, peeks, outermost.is_running, events)
         # The order matters: a loss is noted before it is judged, and the sentinel may start an
         # audit that `Parameters` must see within the same event.
-        events.subscribe(
-            *(
-                optimizers,
-                outermost,
-                BackwardHooks(guard, steps, runtime.frameworks.patches, events),
-            ),
-            *(Losses(runtime.notes, recorder, measurer, operands), unclipped),
-            *(*nan_watch.subscribers, self._parameters),
-            LoopChecks(runtime, models, optimizers, peeks, outermost.is_running, events),
-            outermost.rest,
-        )
+        events.subscribe(optimizers, outermost, backward, losses, unclipped)
+        events.subscribe(*nan_watch.subscribers, self._parameters, loop, outermost.rest)
         self.compiled = CompileSupport(runtime, models, visits, calls, self._outermost)
         self._captures = Captures(
             runtime,
@@ -222,9 +219,10 @@ class TorchAdapter(Adapter):
         self.measurer.in_flight.give_up()
         self._visits.close()
         self._fallbacks.end_step()
-        # Breaks a reference cycle through native code, which gc cannot see.
-        self.measurer.causes_of = lambda seen: ()
         self._ops.stop()
+
+    def _causes(self, seen: Observation) -> Iterable[Cause]:
+        return causes(self._visits, self._parameters.weights_of, seen)
 
 
 def _agree(name: str) -> str:

@@ -52,7 +52,9 @@ class _LastReading(threading.local):
 
 
 class Measurer(sdk.TensorAccess):
-    def __init__(self, runtime: sdk.Runtime) -> None:
+    def __init__(
+        self, runtime: sdk.Runtime, causes_of: Callable[[sdk.Observation], Iterable[sdk.Cause]]
+    ) -> None:
         reader, guard = runtime.reader, runtime.guard
         self.in_flight = InFlight()
         self.streams = AllStreams()
@@ -62,7 +64,7 @@ class Measurer(sdk.TensorAccess):
         self.timers = Timers(self.streams, reader)
         self.script: Script | None = None
         """The script of the CUDA graph that is being captured."""
-        self.causes_of: Callable[[sdk.Observation], Iterable[sdk.Cause]] = lambda seen: ()
+        self._causes_of = causes_of
         self.native = sdk.HostReader(Tensor, tensors.locate, torch.get_num_threads)
         self.reads_host = not sdk.switches.is_on(sdk.switches.PORTABLE)
         """Whether the statistics of a CPU tensor are known at once."""
@@ -207,7 +209,7 @@ class Measurer(sdk.TensorAccess):
             return self._queue(piece.tensor.device).hold(piece.tensor)
 
     def causes(self, seen: sdk.Observation) -> Iterable[sdk.Cause]:
-        return self.causes_of(seen)
+        return self._causes_of(seen)
 
     def fetch(
         self,

@@ -100,7 +100,8 @@ class Sites:
     rule, is replaced by its shadow, which traces the same ops and drops their results.
     """
 
-    def __init__(self, report: Callable[[str], None]) -> None:
+    def __init__(self, report: Callable[[str], None], on_ignored: Callable[[Site], None]) -> None:
+        """`on_ignored` is called each time that a site past `MAX_SITES` is declared."""
         self.probes: Probes = ()
         self.live: frozenset[ProbeState] = frozenset()
         """The probes that may fire in this step or a later one."""
@@ -117,8 +118,7 @@ class Sites:
         """Whether models that were not given to `attach` become sites when they run."""
         self.in_lockstep = False
         self._enabled_by_rules: set[str] = set()
-        self.on_ignored: Callable[[Site], None] = lambda site: None
-        """Called each time that a site past `MAX_SITES` is declared."""
+        self._on_ignored = on_ignored
         self._unlisted: list[Site] = []
         self._report = report
         self._lock = threading.RLock()  # among the program's threads; none of ours takes it
@@ -146,7 +146,7 @@ class Sites:
                 f"sites past the first {MAX_SITES} are ignored; keep step numbers and other "
                 "changing values out of site names"
             )
-            self.on_ignored(site)
+            self._on_ignored(site)
             return site
         with self._lock:
             if key not in self._sites:

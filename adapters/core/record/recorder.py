@@ -31,7 +31,14 @@ T = TypeVar("T")
 class Recorder:
     """Safe to call from any thread, and from a signal handler."""
 
-    def __init__(self, first: StepRef, identity: Callable[[], Identity], sites: Sites) -> None:
+    def __init__(
+        self,
+        first: StepRef,
+        identity: Callable[[], Identity],
+        sites: Sites,
+        on_complete: Callable[[], None],
+    ) -> None:
+        """`on_complete` is called when a step that has ended gets its last result from a device."""
         self.identity = identity
         self.slots = sites.slots
         self.outbox = Outbox(identity, sites.slots, self._loss_row)
@@ -42,10 +49,8 @@ class Recorder:
         self.take_seq = self.outbox.recording.take_seq
         self.noted: deque[StepReadings] = deque()
         """The buffers whose `series` the rules have yet to judge."""
-        self.on_complete: Callable[[], None] = lambda: None
-        """Called when the last result of a step that has ended arrives from a device."""
+        self._on_complete = on_complete
         self._sites = sites
-        sites.on_ignored = self._lose_site
 
     def follow(self, ref: StepRef) -> None:
         """Starts a new buffer of readings, for the step `ref`."""
@@ -85,7 +90,7 @@ class Recorder:
             finally:
                 readings.await_results(-1)
             if readings.is_complete:
-                self.on_complete()
+                self._on_complete()
 
         readings.await_results(1)
         try:
@@ -174,7 +179,7 @@ class Recorder:
         for site in self._sites.take_unlisted():
             self.row("sites", site.name, site.framework, site.type, site.source)
 
-    def _lose_site(self, site: Site) -> None:
+    def lose_site(self, site: Site) -> None:
         """Counts what the probes would have stored of one call of a site past the limit."""
         due = tuple(
             state

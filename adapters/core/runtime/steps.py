@@ -47,6 +47,7 @@ class Steps:
     _frameworks: Frameworks
     _life: Life
     _connect: Callable[[], None]
+    _store_losses: Callable[[], None]
 
     dormant: bool = True
     """True until `attach` or the program's first work: launchers and helpers never connect."""
@@ -55,7 +56,6 @@ class Steps:
     has_ended_a_step: bool = False
     script: Script | None = None
     """While a script is set, no step begins or ends."""
-    after_end: Callable[[], None] = lambda: None
     _announced_plan: str = ""
     _model_has_run: bool = False
     _placement: Placement | None = None
@@ -169,7 +169,7 @@ class Steps:
             self._frameworks.each(lambda adapter: adapter.end_step())
             self._life.measure_memory()
             self._rules.judge_step()
-            self.after_end()
+            self._store_losses()
             self._tensors.measure_inputs = False
             self.identify()
             self._recorder.list_sites()

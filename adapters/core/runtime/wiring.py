@@ -45,8 +45,10 @@ class Runtime:
         self.clock = Clock()
         self.schedule = Schedule()
         self.resolver = resolver = IdentityResolver(run, rank, guard.report)
-        self.sites = Sites(guard.report)
-        self.recorder = Recorder(self.clock.current, lambda: resolver.identity, self.sites)
+        self.sites: Sites = Sites(guard.report, lambda site: self.recorder.lose_site(site))
+        self.recorder: Recorder = Recorder(
+            self.clock.current, lambda: resolver.identity, self.sites, lambda: self.rules.settle()
+        )
         self.callbacks = Callbacks(callbacks, self.recorder, guard)
         self.tensors = TensorRecorder(self.recorder, self.callbacks, guard, self.sites)
         self.reader = Worker("debug-agent reader", guard)
@@ -55,7 +57,7 @@ class Runtime:
         responses = Responses(
             self.recorder, resolver, stopper, self.reader, self.sites, self._replay
         )
-        self.rules = RuleEngine(
+        self.rules: RuleEngine = RuleEngine(
             guard, self.sites, self.recorder, responses, imported.collectives, self._tick
         )
         self.life = Life(guard, self.clock, self.sites, self.rules)
@@ -70,16 +72,15 @@ class Runtime:
             self.frameworks,
             self.life,
             self._connect_or_warn,
+            lambda: self.notes.end_step(),
         )
-        self.notes = Notes(self.recorder, self.frameworks, self.steps, self.sites)
-        self.steps.after_end = self.notes.end_step
+        self.notes: Notes = Notes(self.recorder, self.frameworks, self.steps, self.sites)
         self.reporter = Reporter(*shared, self.rules, self.frameworks, self.steps)
         self.address: Address | None = None
         """The agent's address, if it overrides the one in the environment."""
         self.link: Link | None = None
         self.life.watch_exits(self.frameworks.patches, self._flush_before_immediate_exit)
         self.recorder.outbox.room.limit = self.schedule.plan.queue_row_bytes
-        self.recorder.on_complete = self.rules.settle
 
     def connect(self) -> str:
         """Applies the agent's plan. Returns why there is none, or an empty string."""

@@ -24,9 +24,11 @@ _FEATURES = "out_features", "embedding_dim", "embed_dim", "hidden_size", "normal
 
 
 class UnitPeaks:
-    def __init__(self, visits: Visits, measurer: Measurer) -> None:
-        self.around: Callable[[sdk.Site], Iterable[nn.Module]] = lambda site: ()
-        """The modules whose units a site's output may have, the likeliest first."""
+    def __init__(
+        self, visits: Visits, measurer: Measurer, around: Callable[[sdk.Site], Iterable[nn.Module]]
+    ) -> None:
+        """`around` gives the modules whose units a site's output may have, the likeliest first."""
+        self._around = around
         self._visits = visits
         self._measurer = measurer
         self._axes: dict[tuple[int, int], int] = {}
@@ -53,7 +55,7 @@ class UnitPeaks:
         self, request: sdk.TensorRequest, site: sdk.Site, slot: int, tensor: Tensor
     ) -> None:
         if (key := (slot, tensor.dim())) not in self._axes:
-            self._axes[key] = unit_axis(tensor.shape, self.around(site))
+            self._axes[key] = unit_axis(tensor.shape, self._around(site))
         axis, (local, shard) = self._axes[key], local_part(tensor) or (tensor, None)
         if local is not tensor and shard is None:
             sdk.explain_skip(request.probes, NOT_DENSE)

@@ -24,8 +24,10 @@ from debug_agent.protos.tables import MAX_MESSAGE_BYTES, ROW_BYTES
 
 class Process:
     def __init__(self, rows):
-        self.sites = Sites(pytest.fail)
-        self.recorder = Recorder(StepRef(0, "first"), lambda: Identity("run", 0), self.sites)
+        self.sites = Sites(pytest.fail, pytest.fail)
+        self.recorder = Recorder(
+            StepRef(0, "first"), lambda: Identity("run", 0), self.sites, pytest.fail
+        )
         self.outbox = self.recorder.outbox
         self.outbox.room.limit = rows * ROW_BYTES
         self.probe = ProbeState(Probe.decode(wire.Probe(actions=["stats"])))

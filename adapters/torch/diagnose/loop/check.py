@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Protocol
+from typing import Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -20,9 +20,17 @@ MAX_NAMES = 4
 
 class Report(Protocol):
     def __call__(
-        self, check: str, message: str, advice: str, *, is_fault: bool, **details: Any
+        self,
+        check: str,
+        message: str,
+        advice: str,
+        *,
+        is_fault: bool,
+        parameters: Sequence[str] = (),
+        frames: Sequence[str] = (),
+        repeats: bool = False,
     ) -> None:
-        """`message` is one sentence without its full stop. The detail `frames` gives the line."""
+        """`message` is one sentence without its full stop. Unless it `repeats`, it is said once."""
 
 
 @dataclass

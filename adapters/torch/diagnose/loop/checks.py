@@ -1,7 +1,7 @@
 """Tells the checks what the program does, while a `training_loop` rule is due."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -171,13 +171,21 @@ class LoopChecks(Subscriber):
                 action(check, optimizer)
 
     def _report(
-        self, check: str, message: str, advice: str, *, is_fault: bool, **details: Any
+        self,
+        check: str,
+        message: str,
+        advice: str,
+        *,
+        is_fault: bool,
+        parameters: Sequence[str] = (),
+        frames: Sequence[str] = (),
+        repeats: bool = False,
     ) -> None:
-        if (message, is_fault) in self._reported and not details.pop("repeats", False):
+        if (message, is_fault) in self._reported and not repeats:
             return
         self._reported.add((message, is_fault))
-        frames = details.get("frames") or user_frames()
-        parameters = details.get("parameters", [])[:MAX_PARAMETERS_STORED]
+        frames = frames or user_frames()
+        parameters = parameters[:MAX_PARAMETERS_STORED]
         mistake = Mistake(check=check, advice=advice, parameters=parameters)
         finding = Finding("training_loop", message, mistake, is_fault=is_fault, frames=frames)
         for state in self._states:

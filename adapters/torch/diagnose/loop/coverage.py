@@ -101,8 +101,9 @@ class Unoptimized:
             reason, is_fault = "they never change", False
             advice = "add them to the optimizer, or save their gradients with requires_grad_(False)"
         message = f"The parameters {listed(names)} get gradients but are in no optimizer: {reason}"
-        details: dict[str, Any] = {"frames": frames, "parameters": names}
-        loop.report("unoptimized", message, advice, is_fault=is_fault, **details)
+        loop.report(
+            "unoptimized", message, advice, is_fault=is_fault, frames=frames, parameters=names
+        )
 
 
 class WithoutGradient(Check):
