@@ -47,14 +47,15 @@ def test_the_default_config_is_written_once_and_the_verdict_is_printed(agent):
     assert "wrote the default config" in wrote
     assert verdict.startswith("debug-agent: No fault")
     assert notice.endswith("exited with code 9 at step 51.")
-    assert agent.values("SELECT DISTINCT step FROM stats ORDER BY step") == [0, 50]
+    assert agent.values("SELECT DISTINCT step FROM stats ORDER BY step")[:5] == [0, 1, 3, 10, 20]
 
     agent.write(edited := agent.config.read_text() + '[probe.typo]\nmatch = "haed"\n')
-    faulty = agent.cli(*command, "3", code=9, env=NO_ADDRESS)
+    faulty = agent.cli(*command, "5", code=9, env=NO_ADDRESS)
     assert (healthy.stdout, faulty.stdout, agent.config.read_text()) == ("done\n", "done\n", edited)
     fault = json.loads(agent.cli("why", "--json", code=1, env=NO_ADDRESS).stdout)["fault"]
-    assert fault["cause"] == "The multiplication (aten.mul) in 1 caused NaN at step 3 on rank 0."
+    assert fault["cause"] == "The multiplication (aten.mul) in 1 caused NaN at step 5 on rank 0."
     assert f"debug-agent: {fault['cause']}\ndebug-agent: Your line: " in faulty.stderr
+    assert faulty.stderr.count(" fired ") == 1
     assert "Not watched: probe 'typo' matched nothing" in faulty.stderr
 
 
