@@ -221,6 +221,15 @@ pop_function_mode = torch._C._pop_torch_function_stack
 count_function_modes = torch._C._len_torch_function_stack
 
 
+class EagerDispatchMode(TorchDispatchMode):
+    """For code that runs uncompiled. Other modes import Dynamo at their first op, which takes
+    seconds and writes to the disk."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
 def dispatch_modes() -> list[TorchDispatchMode]:
     """The innermost comes last."""
     return _get_current_dispatch_mode_stack()

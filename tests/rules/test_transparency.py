@@ -83,6 +83,7 @@ def test_explaining_a_skipped_step_advances_none_of_the_programs_state(
     fault = verdict(program, results := [], tmp_path / "watched").fault
     assert results == unwatched(program, tmp_path / "bare")
     assert (fault["op"], fault["user_source"]) == ("aten.div", marked("division"))
+    assert fault["replay"]["higher_precision"] == ("repeats" if path == "host" else "")
 
 
 def test_explaining_a_decoding_step_leaves_its_cache_alone(verdict):

@@ -1,10 +1,12 @@
 """Runs a function in a forked child, so that nothing that it does can reach the program.
 
-The child has its own copy of all memory. It gets no open file or socket, may not open one for
-writing, and runs none of the program's fork or signal handlers.
+The child has its own copy of all memory. It can write to no file or socket through Python, and
+runs none of the program's fork or signal handlers.
 """
 
+import builtins
 import gc
+import io
 import os
 import pickle
 import posix
@@ -14,6 +16,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -121,6 +124,7 @@ def _work(function: Callable[[], object], results: int, seconds: int) -> NoRetur
                 os.dup2(nothing, number)
         sys.dont_write_bytecode = True
         sys.settrace(None)
+        builtins.open = io.open = partial(_open_harmlessly, io.open)  # type: ignore[assignment]
         sys.addaudithook(_refuse_effects)
         torch.set_num_threads(1)  # the thread pool has not survived the fork
         os.write(results, pickle.dumps(function()))
@@ -128,7 +132,16 @@ def _work(function: Callable[[], object], results: int, seconds: int) -> NoRetur
         posix._exit(0)  # `os._exit` is wrapped, to report the program's end
 
 
+def _open_harmlessly(
+    original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
+) -> Any:
+    """What a model logs to a file is discarded, so that its replay can go on."""
+    return original(os.devnull if {"w", "a"} & set(mode) else file, mode, *args, **kwargs)
+
+
 def _refuse_effects(event: str, arguments: tuple[Any, ...]) -> None:
-    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    writes = (
+        event == "open" and arguments[0] != os.devnull and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    )
     if writes or event.startswith(_REACHES_OUTSIDE):
         raise PermissionError(f"a replay may not reach outside its process ({event})")

@@ -43,7 +43,7 @@ class Origin(NamedTuple):
     """An inf that the program wrote on purpose, or passed in: most likely a mask."""
 
 
-class Origins(compat.TorchDispatchMode):
+class Origins(compat.EagerDispatchMode):
     def __init__(self, entry: FrameType, is_forked: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Call] = []
