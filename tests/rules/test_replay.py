@@ -266,6 +266,24 @@ def test_on_an_accelerator_a_nan_of_the_forward_pass_gets_its_op(verdict, marked
     assert verdict(train, scaled("forward"), functional.mse_loss).fault is None
 
 
+def test_on_an_accelerator_the_bad_one_of_several_micro_batches_is_found(verdict, marked, device):
+    def program():
+        model = nn.Sequential(Normalised(), nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            for part in range(3):
+                model(torch.ones(2, 4) * ((step, part) != (BAD_STEP, 1))).sum().backward()
+            optimizer.step()
+
+    assert place(verdict(program).fault) == (
+        BAD_STEP,
+        "aten.div",
+        "forward",
+        "0",
+        marked("compiled"),
+    )
+
+
 def test_on_an_accelerator_a_nan_of_the_backward_pass_gets_its_layer(verdict, marked, device):
     fault = verdict(train, scaled("backward"), functional.mse_loss, copy_target).fault
     if device == "keeps up":

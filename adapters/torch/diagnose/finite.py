@@ -93,12 +93,12 @@ class FiniteChecks:
 
     def settle(self, wait_for_losses: bool = False) -> None:
         """Concludes the checks whose copies have arrived, in order."""
-        pending = self.pending
         if wait_for_losses:
-            for copy in [copy for copy, _, _, is_loss in pending if is_loss]:
+            for copy in [copy for copy, _, _, is_loss in self.pending if is_loss]:
                 copy.streams.synchronize(copy.event)
-        while pending and pending[0][0].streams.has_passed(pending[0][0].event):
-            copy, on_bad, stamp, _ = pending.pop(0)
+        for check in [c for c in self.pending if c[0].streams.has_passed(c[0].event)]:
+            self.pending.remove(check)
+            copy, on_bad, stamp, _ = check
             if bad := copy.bad(self._measurer.native):
                 on_bad(bad, stamp)
 

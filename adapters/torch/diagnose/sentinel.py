@@ -105,6 +105,8 @@ class Sentinel(Subscriber):
             state.calls += estimate
 
     def before_backward(self, backward: Backward) -> None:
+        if self._checks.pending:  # frees the earlier micro-batches that have turned out well
+            self._checks.settle()
         self._taken = calls = self._calls.take()
         if not self._states or backward.loss is None:
             return
