@@ -107,9 +107,10 @@ class _Rank:
     def order(self) -> tuple[bool, bool, float]:
         """A sort key, earliest first. A value that was passed in, or was seen after the gradients'
         all-reduce, sorts after a value that this rank computed."""
+        given = bool(self.replay and self.replay.was_given)
         if self.fault is None:
-            return not self.has_op, not self.has_bad_loss, math.inf
-        given = self.fault.seen.tensor in ("input", "grad") and self.fault.inputs_finite is False
+            return given or not self.has_op, not self.has_bad_loss, math.inf
+        given |= self.fault.seen.tensor in ("input", "grad") and self.fault.inputs_finite is False
         return given, self.is_after_sharing, self.fault.position
 
 

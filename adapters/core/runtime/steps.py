@@ -230,6 +230,8 @@ class Steps:
             self._select_again()
 
     def _select_again(self) -> None:
+        if self.script:  # it has set the gates for its own purpose; the next step will select
+            return
         with self.lock:
             if self._sites.select(self._resolver.identity, self.number, self._sites.in_lockstep):
                 self._frameworks.each(lambda adapter: adapter.rebind())

@@ -171,7 +171,7 @@ class PostMortem(Subscriber):
         is_earlier = False
         if suspect and member and member.model.counts_steps:
             if suspect.seen.tensor == "input" and suspect.inputs_finite is False:
-                return Replay("not run", GIVEN), None
+                return Replay("not run", GIVEN, was_given=True), None
             is_earlier = suspect.seen.phase == "forward"
         if in_graph and _is_sure(in_graph) and in_graph.part == "loss" and not is_earlier:
             return in_graph, None

@@ -58,4 +58,4 @@ def test_updates_that_the_loss_scaler_skips_are_steps_and_no_fault(job):
 def test_a_nan_is_found_while_the_weights_are_partitioned(job):
     verdict = job.why("zero3-nan")
     assert (verdict.fault["site"], verdict.fault["step"]) == ("act", 5)
-    assert "sharded" in verdict.fault["replay"]["reason"]
+    assert verdict.fault["op"] == "aten.sqrt"  # from the autograd graph, since nothing runs again

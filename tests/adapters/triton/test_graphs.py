@@ -9,6 +9,7 @@ from torch import nn
 from debug_agent import adapters
 from debug_agent.adapters.torch import captures
 from debug_agent.adapters.torch import measurer as measure
+from debug_agent.adapters.torch.compiled import ops
 from debug_agent.adapters.torch.cuda import launches, taps
 from debug_agent.agent import presets
 from debug_agent.doctor import checks
@@ -237,6 +238,7 @@ def test_the_default_config_puts_nothing_into_a_capture(watch, gpu):
 
 def test_the_default_config_puts_nothing_into_a_compiled_capture(watch, gpu):
     torch.compiler.reset()
+    ops.has_capturable_taps.clear()  # the earlier tests' graphs are gone
     watch(presets.DEFAULT, model := new_model())
     compiled = torch.compile(lambda x: model(x), backend=graph_backend(gpu, cuts := []))
     for step in range(4):
