@@ -153,7 +153,7 @@ class XlaAdapter(Adapter, Subscriber):
             wanted = runtime.steps.plan.explain.compilations
         else:
             wanted = runtime.explainer.wants_details("compilation")
-        self._names.keep_all_sources(wanted and not compat.faults)
+        self._names.keep_all_sources(wanted and not (compat.faults or runtime.steps.closed))
 
     def _stop_audits(self) -> None:
         """Reading a lazy tensor adds ops to the step's graph, which is then compiled again."""
