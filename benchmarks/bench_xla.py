@@ -15,7 +15,7 @@ import torch
 import torch_xla
 from transformers import GPT2Config, GPT2Model
 
-from benchmarks.measure import QUICK, compare, cpu_seconds, judge, watching
+from benchmarks.measure import MOST_ROUNDS, QUICK, compare, cpu_seconds, judge, watching
 from debug_agent import adapters
 from debug_agent.agent import presets
 from tests.harness import Agent
@@ -44,7 +44,7 @@ def run_whole(agent: Agent, *arguments: str) -> tuple[float, str]:
 
 
 def whole_runs() -> None:
-    rounds = 1 if QUICK else 5
+    rounds = min(5, MOST_ROUNDS)
     print(f"\ntorch_xla: processor time of a whole run under the default config ({rounds} rounds)")
     with watching() as watch:
         watch.agent.edit(presets.DEFAULT)

@@ -48,8 +48,10 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         torch_xla.sync()
+    last = loss.item()
+    torch_xla.core.xla_model.wait_device_ops()  # an execution is counted only once it has ended
     counts = [metrics.metric_data(name)[0] for name in ("CompileTime", "ExecuteTime")]
-    print(loss.item().hex(), *counts)
+    print(last.hex(), *counts)
 
 
 if __name__ == "__main__":
