@@ -124,7 +124,7 @@ def _work(function: Callable[[], object], results: int, seconds: int) -> NoRetur
                 os.dup2(nothing, number)
         sys.dont_write_bytecode = True
         sys.settrace(None)
-        builtins.open = io.open = partial(_open_harmlessly, io.open)  # type: ignore[assignment]
+        builtins.open = io.open = partial(_open_harmlessly, io.open)
         sys.addaudithook(_refuse_effects)
         torch.set_num_threads(1)  # the thread pool has not survived the fork
         os.write(results, pickle.dumps(function()))
