@@ -22,7 +22,7 @@ _all_held.limit = 2**62
 
 def lease_to_hold(size: int, hold_bytes: int) -> Lease | None:
     """Room for keeping `size` bytes alive, if all that we keep then stays within `hold_bytes`."""
-    return Lease.take(_all_held, size) if _all_held.used + size <= hold_bytes else None
+    return Lease.take(_all_held, size) if StepReadings.has_room_to_hold(size, hold_bytes) else None
 
 
 class HeldCopies(dict[tuple[TensorKey, int], "Held"]):

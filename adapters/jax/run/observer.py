@@ -51,7 +51,7 @@ class Wanted(NamedTuple):
         due = [(state, rule) for state, rule in ready if state in sites.due]
         return cls(
             any(state.rule and needs_loss(state.rule) for state in sites.due),
-            tuple(s for s, r in due if r.when == "nonfinite" and r.probe.budget and not r.note),
+            tuple(s for s, r in due if r.has_sentinel and r.probe.budget),
             _room(s for s, rule in ready if "replay" in rule.then),
             _room(s for s, rule in due if rule.watches_note(LOSS) and "dump" in rule.then),
         )

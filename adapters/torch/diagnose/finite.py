@@ -65,7 +65,7 @@ class FiniteChecks:
                 break
         else:
             return
-        self.reads_at_once = first.is_cpu and self._measurer.reads_host
+        self.reads_at_once = self.is_immediate(first)
         if self.reads_at_once:
             if bad := self._measurer.native.nonfinite(values):
                 found = {at: value for at in bad if (value := values[at]) is not None}
